@@ -1,0 +1,98 @@
+"""Pytree arithmetic that keeps every leaf's dtype, which `optax.tree` does not."""
+
+import functools
+import numbers
+import operator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+Tree: TypeAlias = Any
+
+
+def scalar_dtype(tree: Tree) -> np.dtype:
+    """The dtype of sums over the tree: its widest, and at least float32."""
+    return jnp.result_type(jnp.float32, *jax.tree.leaves(tree))
+
+
+def epsilon(tree: Tree) -> float:
+    """The machine epsilon of the least precise leaf."""
+    return max((float(jnp.finfo(jnp.result_type(x)).eps) for x in jax.tree.leaves(tree)), default=0.0)
+
+
+def size(tree: Tree) -> int:
+    return sum(int(np.prod(np.shape(leaf))) for leaf in jax.tree.leaves(tree))
+
+
+def total(terms: Tree) -> jax.Array:
+    """The sum of a tree's leaves."""
+    leaves = jax.tree.leaves(terms)
+    return functools.reduce(operator.add, leaves) if leaves else jnp.zeros((), jnp.float32)
+
+
+def dot(a: Tree, b: Tree) -> jax.Array:
+    # A sum of products fuses with its neighbours and never drops to TF32, unlike `vdot`.
+    dtype = scalar_dtype(a)
+    return total(jax.tree.map(lambda x, y: jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(y, dtype)), a, b))
+
+
+def norm(tree: Tree) -> jax.Array:
+    return jnp.sqrt(dot(tree, tree))
+
+
+def largest(tree: Tree) -> jax.Array:
+    """The largest magnitude in the tree."""
+    peaks = [jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.maximum, peaks, jnp.zeros((), scalar_dtype(tree)))
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    return jax.tree.map(lambda x, y: jnp.asarray(x, jnp.result_type(y)), tree, like)
+
+
+def add_scaled(a: Tree, factor: ArrayLike, b: Tree) -> Tree:
+    """`a + factor * b`, in the dtypes of `a`."""
+
+    def leaf(x: jax.Array, y: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(x)
+        return x + jnp.asarray(factor, dtype) * jnp.asarray(y, dtype)
+
+    return jax.tree.map(leaf, a, b)
+
+
+def divide(top: ArrayLike, bottom: ArrayLike) -> jax.Array:
+    """`top / bottom`, and 0 where `bottom` is 0."""
+    return jnp.divide(top, jnp.where(jnp.equal(bottom, 0), jnp.inf, bottom))
+
+
+def is_number_list(value: object) -> bool:
+    """Whether `value` is a (nested) list of plain numbers, which users mean as one array."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(x, numbers.Number) for x in jax.tree.leaves(value))
+
+
+def as_floats(tree: Tree, name: str) -> Tree:
+    """A user's point as a tree of strongly typed float arrays."""
+
+    def leaf(value: Any) -> jax.Array:
+        try:
+            array = jnp.asarray(value if isinstance(value, jax.Array) else np.asarray(value))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a pytree of real arrays: {error}") from None
+        if jnp.issubdtype(array.dtype, jnp.complexfloating):
+            raise TypeError(f"{name} must be real; pass real and imaginary parts as separate entries")
+        return jnp.asarray(array, array.dtype if jnp.issubdtype(array.dtype, jnp.floating) else float)
+
+    converted = jax.tree.map(leaf, tree, is_leaf=is_number_list)
+    if not jax.tree.leaves(converted):
+        raise ValueError(f"{name} holds no arrays")
+    return converted
+
+
+def describe(tree: Tree) -> str:
+    """A tree's structure and shapes, for error messages."""
+    return str(jax.tree.map(lambda x: f"array{list(np.shape(x))}", tree)).replace("'", "")

@@ -1,0 +1,1 @@
+"""Operators of games, and the extragradient family as optax transformations."""

@@ -1,0 +1,74 @@
+"""n-step extragradient, and AdaptiveEG+ as its one-step case."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from mso_jax.domains import Domains
+from mso_jax.minmax.explore import Decision, Rule, Trial, explore_and_project
+from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable, value_at
+
+
+def n_step_eg(
+    step_sizes: Sequence[optax.ScalarOrSchedule] | ArrayLike,
+    rho: ArrayLike,
+    relaxation: ArrayLike = 1.0,
+    *,
+    domain: Domains = None,
+) -> optax.GradientTransformationExtraArgs:
+    """n-step extragradient (Fan, Li and Chen, ICLR 2024).
+
+    Explores `w_i = P(w_(i-1) - g_i F(w_(i-1)))` from `w_0 = z`, then projects z onto the half-space of
+    `w_n`. Converges for `rho > n_step_bound(step_sizes, L)`, which can reach `-0.632 / L`;
+    `n_step_sizes` picks the steps for a given rho. An iteration takes n + 1 updates.
+
+    Args:
+        step_sizes: g_1, ..., g_n, each a number or a schedule over iterations.
+        rho: A lower bound on the weak Minty constant.
+        relaxation: The multiple of the projection to take, in (0, 2).
+        domain: The feasible set that P projects onto.
+    """
+    listed: Any = step_sizes
+    if not (isinstance(listed, Sequence) or np.ndim(listed) == 1) or not len(listed):
+        raise ValueError(f"step_sizes must be a sequence of at least one step size, got {step_sizes!r}")
+    for step in listed:
+        check_step("step_sizes", step)
+    return _n_step_eg(tuple(listed), rho, relaxation, domain)
+
+
+def adaptive_eg_plus(
+    step_size: optax.ScalarOrSchedule, rho: ArrayLike, relaxation: ArrayLike = 1.0, *, domain: Domains = None
+) -> optax.GradientTransformationExtraArgs:
+    """AdaptiveEG+ (Pethick et al., ICLR 2022): `w = P(z - g F(z))`, then project z onto w's half-space.
+
+    Converges for `g < 1/L` and `rho > -g / (1 + g L)`, so down to `rho = -1 / (2 L)`.
+
+    Args:
+        step_size: g, a number or a schedule over iterations.
+        rho: A lower bound on the weak Minty constant.
+        relaxation: The multiple of the projection to take, in (0, 2).
+        domain: The feasible set that P projects onto.
+    """
+    check_step("step_size", step_size)
+    return _n_step_eg((step_size,), rho, relaxation, domain)
+
+
+@reusable
+def _n_step_eg(
+    steps: tuple[optax.ScalarOrSchedule, ...], rho: ArrayLike, relaxation: ArrayLike, domain: Domains
+) -> optax.GradientTransformationExtraArgs:
+    check_projection(rho, relaxation)
+
+    def step(iteration: jax.Array, phase: jax.Array, dtype: Any) -> jax.Array:
+        lengths = [value_at(length, iteration, dtype) for length in steps]
+        return jax.lax.select_n(jnp.minimum(phase, len(steps) - 1), *lengths)
+
+    def decide(trial: Trial, notes: Any) -> Decision:
+        return Decision(trial.phase < len(steps), trial.half_space(rho).projection(relaxation))
+
+    return explore_and_project(Rule(step, decide), domain)

@@ -1,0 +1,109 @@
+"""From objectives to the vector field whose zeros solve the game."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from mso_jax import _tree
+from mso_jax._tree import Tree
+from mso_jax.minmax.hyperparameters import reusable
+
+Operator: TypeAlias = Callable[..., Tree]
+
+
+def scalar_valued(f: Callable[..., Any], name: str) -> Callable[..., jax.Array]:
+    """`f`, raising an error that names it if it returns anything but a scalar."""
+
+    def checked(*args: Any) -> jax.Array:
+        value = f(*args)
+        if not jax.tree_util.all_leaves([value]) or jnp.ndim(value) != 0:
+            raise ValueError(f"{name} must return a scalar, got {_tree.describe(value)}")
+        return jnp.asarray(value, jnp.result_type(value, 1.0))
+
+    return checked
+
+
+def _players(z: Tree, count: int) -> list[Tree]:
+    sized = isinstance(z, tuple | list) or getattr(z, "ndim", 0) > 0
+    if not sized or len(z) != count:
+        raise ValueError(f"z must be a tuple with one entry for each of {count} players, got {_tree.describe(z)}")
+    return list(z)
+
+
+def _packed_like(z: Tree, fields: Sequence[Tree]) -> Tree:
+    if isinstance(z, tuple | list):
+        return jax.tree.structure(z).unflatten(jax.tree.leaves(fields))
+    return jnp.stack(fields)
+
+
+@reusable
+def saddle_operator(f: Callable[..., Any]) -> Operator:
+    """The operator `F((x, y), *args) = (grad_x f, -grad_y f)` of `min_x max_y f(x, y, *args)`.
+
+    x and y are any pytrees. An array of length 2 also serves as the pair, and gives an array back.
+
+    >>> F = saddle_operator(lambda x, y: x * y)
+    >>> [float(part) for part in F((1.0, 2.0))]
+    [2.0, -1.0]
+    """
+    gradient = jax.grad(scalar_valued(f, "f"), argnums=(0, 1))
+
+    def operator(z: Tree, *args: Any) -> Tree:
+        descent, ascent = gradient(*_players(z, 2), *args)
+        return _packed_like(z, (descent, jax.tree.map(jnp.negative, ascent)))
+
+    return operator
+
+
+def game_operator(losses: Sequence[Callable[..., Any]]) -> Operator:
+    """The operator of a game in which player i minimises `losses[i](z_1, ..., z_n, *args)` over `z_i`.
+
+    >>> F = game_operator([lambda x, y: x * y, lambda x, y: (y - x) ** 2])
+    >>> [float(part) for part in F((1.0, 2.0))]
+    [2.0, 2.0]
+    """
+    if callable(losses) or not len(losses):
+        raise ValueError("losses must be a list with one function for each player")
+    return _game_operator(*losses)
+
+
+@reusable
+def _game_operator(*losses: Callable[..., Any]) -> Operator:
+    gradients = [jax.grad(scalar_valued(loss, f"losses[{i}]"), argnums=i) for i, loss in enumerate(losses)]
+
+    def operator(z: Tree, *args: Any) -> Tree:
+        players = _players(z, len(gradients))
+        return _packed_like(z, [gradient(*players, *args) for gradient in gradients])
+
+    return operator
+
+
+def ascend(mask: Tree | Callable[[Tree], Tree]) -> optax.GradientTransformation:
+    """Flips the gradient's sign on the maximiser's leaves, which turns a loss gradient into F.
+
+    Args:
+        mask: True on the maximiser. A tree like the parameters, a prefix of one, or a function from the
+            parameters to either.
+
+    >>> tx = ascend({"x": False, "y": True})
+    >>> flipped, _ = tx.update({"x": 1.0, "y": 2.0}, tx.init(None))
+    >>> float(flipped["x"]), float(flipped["y"])
+    (1.0, -2.0)
+    """
+
+    def flip(flag: Any, subtree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: jnp.where(flag, -leaf, leaf), subtree)
+
+    def update(updates: Tree, params: Tree = None) -> Tree:
+        # A tree of modules is callable too, so look at the leaves.
+        is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+        flags = mask(updates if params is None else params) if is_function else mask
+        try:
+            return jax.tree.map(flip, flags, updates)
+        except ValueError as error:
+            raise ValueError(f"mask must be a tree of booleans like the parameters: {error}") from None
+
+    return optax.with_extra_args_support(optax.stateless(update))

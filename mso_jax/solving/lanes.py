@@ -1,0 +1,115 @@
+"""A lane program, traced once and laid out for the backend at hand."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.extend import core
+
+from mso_jax import _tree
+from mso_jax._tree import Tree
+from mso_jax.solving import scalarize
+
+Columns = list[Any]
+"""The leaves of a tree, each with a leading lane axis; a small leaf may be one column per element."""
+
+
+class LaneProgram(Protocol):
+    """An iteration on one lane. It is a pytree whose arrays all lanes share; `item` is the lane's own data."""
+
+    def init(self, item: Tree) -> Tree: ...
+
+    def running(self, state: Tree) -> jax.Array: ...
+
+    def step(self, state: Tree, item: Tree) -> Tree:
+        """Called on stopped lanes too, whose `result` it must not change. The rest of their state is free."""
+
+    def review(self, state: Tree, item: Tree) -> Tree:
+        """Like `step`, but called once every few steps, for checks that are too costly for each."""
+
+    def result(self, state: Tree, item: Tree) -> Tree: ...
+
+
+class Plan(NamedTuple):
+    width: int  # lanes that advance together
+    round_steps: int  # steps between reviews and refills; prime, so that reviews see every phase of a method
+    on_scalars: bool
+
+
+_CACHE_BYTES = 192 * 1024  # a block's state, so that it and its temporaries stay in L2
+_ACCELERATOR_BYTES = 512 * 1024**2
+_MAX_CPU_WIDTH = 1024
+_MATMUL_WIDTH = 256
+_MAX_SCALARS = 96
+
+
+def _bytes(leaves: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(leaves))
+
+
+def _shared_matrix_bytes(step: core.ClosedJaxpr) -> int:
+    return _bytes([var.aval for var in step.jaxpr.constvars if len(var.aval.shape) > 1])  # type: ignore[attr-defined]
+
+
+def _plan(count: int, state: Tree, step: core.ClosedJaxpr) -> Plan:
+    leaves = jax.tree.leaves(state)
+    scalars, lane_bytes = _tree.size(leaves), _bytes(leaves)
+    shared_bytes = _shared_matrix_bytes(step)
+    cheap = scalars <= 32 and shared_bytes <= 1024
+    # Each scalar costs compile time, which only a large batch repays.
+    on_scalars = all(map(scalarize.is_small, leaves)) and scalars <= min(_MAX_SCALARS, 32 + count // 256)
+    if jax.default_backend() != "cpu":
+        return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), 31 if cheap else 7, on_scalars)
+    # Lanes that share a matrix go together, so that it is read once for all of them.
+    width = max(_CACHE_BYTES // lane_bytes, min(_MATMUL_WIDTH, 4 * shared_bytes // lane_bytes))
+    width = min(_MAX_CPU_WIDTH, 2 ** int(math.log2(width))) if width > 2 else 1
+    # A few widths more do not repay the compile time of refilling.
+    if width > 1 and count <= 4 * width:
+        width = count
+    return Plan(width, 31 if cheap else 7, on_scalars)
+
+
+class Lanes:
+    """The functions of a `LaneProgram`, on columns."""
+
+    def __init__(self, program: LaneProgram, items: Tree, count: int, together: bool) -> None:
+        item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), items)
+        init, state = jax.make_jaxpr(program.init, return_shape=True)(item)
+        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+        step = jax.make_jaxpr(program.step)(state, item)
+        result, outputs = jax.make_jaxpr(program.result, return_shape=True)(state, item)
+        self.plan = _plan(count, state, step)
+        if together:
+            self.plan = self.plan._replace(width=count)
+        self.outputs = outputs
+        self.init = self._lift(init)
+        self.step = self._lift(step)
+        self.review = self._lift(jax.make_jaxpr(program.review)(state, item))
+        self.result = self._lift(result, split_outputs=False)
+        self._running = self._lift(jax.make_jaxpr(program.running)(state))
+        self.split = self._lift(jax.make_jaxpr(lambda x: x)(item), split_inputs=False)
+
+    def running(self, state: Columns) -> jax.Array:
+        return self._running(state)[0]
+
+    def _lift(
+        self, traced: core.ClosedJaxpr, split_inputs: bool = True, split_outputs: bool = True
+    ) -> Callable[..., Columns]:
+        def on_scalars(*columns: Any) -> Columns:
+            remaining = iter(columns)
+            inputs = [
+                scalarize.Value.of_scalars([next(remaining) for _ in range(aval.size)], aval.shape)
+                if split_inputs and scalarize.is_small(aval)
+                else scalarize.Value(next(remaining))
+                for aval in traced.in_avals
+            ]
+            return [
+                column
+                for value, aval in zip(scalarize.evaluate(traced, inputs), traced.out_avals)
+                for column in (value.grid.flat if split_outputs and scalarize.is_small(aval) else [value.whole])
+            ]
+
+        one_lane = on_scalars if self.plan.on_scalars else core.jaxpr_as_fun(traced)
+        block = one_lane if self.plan.width == 1 else jax.vmap(one_lane, axis_size=self.plan.width)
+        return lambda *groups: list(block(*(column for group in groups for column in group)))

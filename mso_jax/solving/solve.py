@@ -1,0 +1,166 @@
+"""`solve` and `solve_batch`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from mso_jax import _tree, domains
+from mso_jax._static import Bundle, is_eager
+from mso_jax._tree import Tree
+from mso_jax.domains import Domains
+from mso_jax.minmax.auto_eg import auto_eg
+from mso_jax.minmax.hyperparameters import check_between
+from mso_jax.minmax.operators import Operator
+from mso_jax.solving import engine
+from mso_jax.solving.implicit import with_implicit_gradients
+from mso_jax.solving.program import BoundFunction, Item, SolveProgram
+from mso_jax.solving.solution import Solution
+
+DEFAULT_MAX_EVALS = 100_000
+MAX_HISTORY_BYTES = 4 * 1024**3
+_MAX_COUNT = 2**31 - 16
+
+
+def solve(
+    F: Operator,
+    z0: Tree,
+    method: optax.GradientTransformation | None = None,
+    args: tuple[Any, ...] = (),
+    domain: Domains = None,
+    tol: ArrayLike | None = None,
+    max_evals: int = DEFAULT_MAX_EVALS,
+    history: bool = False,
+) -> Solution:
+    """Finds a zero of `F(z, *args)`, or with a domain a solution of the variational inequality.
+
+    Works under `jit` and `vmap`. `value` is differentiable with respect to `args`, the domain and
+    anything that F closes over, by implicit differentiation.
+
+    Args:
+        F: Maps a point to a vector of the same structure and shapes; see `saddle_operator`.
+        z0: The start, any pytree of real arrays. A list of numbers is one array.
+        method: Any optax transformation that needs only gradients. None is `auto_eg()`.
+        args: Further arguments of F. Numbers and arrays in it are traced, so new values do not recompile.
+        domain: The feasible set; F is evaluated only inside it. It overrides the method's own.
+        tol: A bound on the residual's 2-norm. None asks for a relative accuracy in z of about 1e-6 in
+            float32 and 1e-10 in float64, whatever the scale of F.
+        max_evals: The budget of evaluations of F.
+        history: Whether to keep every evaluated point and its residual.
+
+    >>> from mso_jax import saddle_operator
+    >>> solution = solve(saddle_operator(lambda x, y: (x - 1) * (y - 2)), (0.0, 0.0))
+    >>> bool(solution.converged), [round(float(part), 3) for part in solution.value]
+    (True, [1.0, 2.0])
+    """
+    program = _program(F, method, as_arguments(args), domain, tol, max_evals, history)
+    start = _tree.as_floats(z0, "z0")
+    _check_history(program, start)
+    return _solve_one(program, start, is_eager())
+
+
+def solve_batch(
+    F: Operator,
+    starts: Tree,
+    method: optax.GradientTransformation | None = None,
+    args: tuple[Any, ...] = (),
+    domain: Domains = None,
+    tol: ArrayLike | None = None,
+    max_evals: int = DEFAULT_MAX_EVALS,
+    history: bool = False,
+    *,
+    args_axes: Any = None,
+    mesh: Mesh | None = None,
+) -> Solution:
+    """`solve` from every start along the leading axis, much faster than `vmap(solve)`.
+
+    Each start gets its own status, and a failure never affects the others. F and the method see one start
+    at a time. The other arguments are those of `solve`.
+
+    Args:
+        args_axes: Which `args` differ between starts, as `vmap`'s `in_axes`: None, an axis for all of
+            them, or a tuple with an entry for each.
+        mesh: Devices to split the starts over.
+    """
+    starts = _tree.as_floats(starts, "starts")
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
+    if len(lengths) > 1 or lengths & {(), (0,)}:
+        raise ValueError(f"starts must have one non-empty leading axis, got {_tree.describe(starts)}")
+    shared, own = _split_args(as_arguments(args), args_axes, lengths.pop()[0])
+    program = _program(F, method, shared, domain, tol, max_evals, history)
+    _check_history(program, starts)
+    return _run(program, Item(starts, own), is_eager(), mesh)
+
+
+def _run(program: SolveProgram, items: Item, eager: bool, mesh: Mesh | None = None) -> Solution:
+    together = program.history_length > 0
+    if eager:
+        return engine.run(program, items, together=together, mesh=mesh)
+    solution = engine.run(*jax.lax.stop_gradient((program, items)), together=together, mesh=mesh)
+    return with_implicit_gradients(jax.lax.stop_gradient(solution), program, items)
+
+
+@jax.jit(static_argnums=2)
+def _solve_one(program: SolveProgram, start: Tree, eager: bool) -> Solution:
+    batch = _run(program, Item(jax.tree.map(lambda leaf: leaf[None], start), {}), eager)
+    return jax.tree.map(lambda leaf: leaf[0], batch)
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as args=(value,), got {type(args).__name__}")
+    return tuple(args)
+
+
+def _program(
+    F: Operator, method: Any, args: tuple[Any, ...], domain: Domains, tol: Any, max_evals: Any, history: bool
+) -> SolveProgram:
+    if not callable(F):
+        raise TypeError(f"F must be a function of z, got {type(F).__name__}")
+    method = auto_eg() if method is None else method
+    if not (hasattr(method, "init") and hasattr(method, "update")):
+        raise TypeError(f"method must be an optax transformation, such as mdeg(0.1), got {method!r}")
+    domains.parts(domain)
+    if tol is not None and not isinstance(tol, jax.core.Tracer) and not (np.ndim(tol) == 0 and tol >= 0):
+        raise ValueError(f"tol must be a non-negative number or None, got {tol!r}")
+    if not isinstance(max_evals, jax.core.Tracer):
+        max_evals = np.int32(min(max_evals, _MAX_COUNT)) if max_evals > 0 else max_evals
+        check_between("max_evals", max_evals, low=0)
+    elif history:
+        raise ValueError("max_evals must be a Python number when history=True, because it sets a shape")
+    length = int(max_evals) if history else 0
+    return SolveProgram(BoundFunction(Bundle(F), Bundle(args)), domain, tol, max_evals, method, length)
+
+
+def _check_history(program: SolveProgram, starts: Tree) -> None:
+    needed = program.history_length * sum(leaf.nbytes for leaf in jax.tree.leaves(starts))
+    if needed > MAX_HISTORY_BYTES:
+        raise ValueError(
+            f"history=True would take {math.ceil(needed / 1024**3)} GiB (the limit is "
+            f"{MAX_HISTORY_BYTES // 1024**3}); lower max_evals from {program.history_length}, or use fewer starts"
+        )
+
+
+def _split_args(args: tuple[Any, ...], axes: Any, count: int) -> tuple[tuple[Any, ...], dict[int, jax.Array]]:
+    """The shared arguments, with placeholders, and the batched leaves by position."""
+    leaves, structure = jax.tree.flatten(args)
+    try:
+        axes = tuple(axes) if isinstance(axes, list) else axes
+        axis_of_leaf = structure.flatten_up_to(jax.tree.broadcast(axes, args, is_leaf=lambda x: x is None))
+    except ValueError as error:
+        raise ValueError(f"args_axes must be None, an integer, or a tuple that matches args: {error}") from None
+    own = {}
+    for position, (leaf, axis) in enumerate(zip(leaves, axis_of_leaf)):
+        if axis is not None:
+            if not -np.ndim(leaf) <= axis < np.ndim(leaf) or np.shape(leaf)[axis] != count:
+                raise ValueError(
+                    f"args_axes batches axis {axis} of an argument of shape {np.shape(leaf)}, "
+                    f"but there are {count} starts"
+                )
+            own[position], leaves[position] = jnp.moveaxis(jnp.asarray(leaf), axis, 0), False
+    return structure.unflatten(leaves), own
