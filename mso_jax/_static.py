@@ -8,6 +8,9 @@ from jax.extend import core
 
 from mso_jax._tree import Tree
 
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA's CPU backend stops at 256-bit vectors unless asked, and only an outermost `jit` may ask."""
+
 
 def is_eager() -> bool:
     """Whether we are outside every `jit`, `vmap` and `grad`."""

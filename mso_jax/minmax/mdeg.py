@@ -35,11 +35,10 @@ class Farthest(NamedTuple):
         return cls(jnp.zeros((), _tree.scalar_dtype(params)), optax.tree.zeros_like(params))
 
     def consider(
-        self, cut: HalfSpace, point: Tree, step: jax.Array, first: jax.Array, relaxation: ArrayLike = 1.0
+        self, cut: HalfSpace, candidate: Tree, step: jax.Array, first: jax.Array
     ) -> tuple[jax.Array, "Farthest"]:
-        """Whether the half-space at `point` is farther, and the record after seeing it."""
+        """Whether `cut` is farther, and the record after seeing it and the anchor that it leads to."""
         farther = first | (cut.distance - self.distance > _MIN_GAIN * step * cut.field_norm)
-        candidate = optax.tree.where(cut.alpha > 0, cut.projection(relaxation), point)
         return farther, Farthest(cut.distance, optax.tree.where(farther, candidate, self.next_anchor))
 
 
@@ -69,7 +68,8 @@ def mdeg(
 
     def decide(trial: Trial, record: Farthest) -> Decision:
         cut = trial.half_space(rho)
-        farther, record = record.consider(cut, trial.point, trial.step, trial.phase <= 1, relaxation)
+        candidate = optax.tree.where(cut.alpha > 0, cut.projection(relaxation), trial.point)
+        farther, record = record.consider(cut, candidate, trial.step, trial.phase <= 1)
         return Decision(farther & (trial.phase < MAX_TRIALS), record.next_anchor, record)
 
     return explore_and_project(Rule(constant_along_exploration(step_size), decide, Farthest.blank), domain)

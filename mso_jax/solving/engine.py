@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from mso_jax import _tree
-from mso_jax._static import is_eager
+from mso_jax._static import WIDE_VECTORS, is_eager
 from mso_jax._tree import Tree
 from mso_jax.solving.lanes import Columns, LaneProgram, Lanes
 
@@ -94,31 +94,47 @@ def _run_share(program: LaneProgram, items: Tree, first: Any, stride: int, toget
 
 
 _traced = jax.jit(_run_share, static_argnums=(3, 4))
-# XLA stops at 256-bit vectors unless asked, and only an outermost `jit` may ask.
-_eager_on_cpu = jax.jit(_run_share, static_argnums=(3, 4), compiler_options={"xla_cpu_prefer_vector_width": 512})
+_eager_on_cpu = jax.jit(_run_share, static_argnums=(3, 4), compiler_options=WIDE_VECTORS)
+# With a thread on each core already, splitting a kernel across threads only adds waiting. The second pass
+# would drop `optimization_barrier` before fusion.
+_on_one_thread = jax.jit(
+    _run_share,
+    static_argnums=(3, 4),
+    compiler_options={**WIDE_VECTORS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"},
+)
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _pool() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(_cores(), thread_name_prefix="mso_jax")
+
+
 def _run_on_threads(program: LaneProgram, items: Tree, threads: int, together: bool) -> Tree:
-    # Threads do not inherit JAX's context managers, so convert and compile here.
-    program, items = jax.device_put((program, items))
-    compiled = _eager_on_cpu.lower(program, items, np.int32(0), threads, together).compile()
+    # Threads do not inherit JAX's context managers, so compile here and pass on the one that shapes inputs.
+    compiled = _on_one_thread.lower(program, items, np.int32(0), threads, together).compile()
+    x64, count = jax.config.jax_enable_x64, _count(items)  # type: ignore[attr-defined]
+    outputs, structure = jax.tree.flatten(compiled.out_info)
+    results = [np.empty((count, *output.shape[1:]), output.dtype) for output in outputs]
 
-    def work(first: int) -> Tree:
+    def work(first: int) -> None:
         with jax.enable_x64(x64):
-            return jax.device_get(compiled(program, items, np.int32(first)))
+            shares = jax.tree.leaves(compiled(program, items, np.int32(first)))
+        for result, share in zip(results, shares):
+            mine = _rows(result)[first::threads]
+            mine[:] = _rows(np.ascontiguousarray(share))[: len(mine)]
 
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        shares = list(pool.map(work, range(threads)))
+    list(_pool().map(work, range(threads)))
+    return structure.unflatten(jax.device_put(results))
 
-    def interleave(*parts: np.ndarray) -> np.ndarray:
-        return np.stack(parts, axis=1).reshape(-1, *parts[0].shape[1:])[: _count(items)]
 
-    return jax.device_put(jax.tree.map(interleave, *shares))
+def _rows(array: np.ndarray) -> np.ndarray:
+    """A view with one opaque element for each row, which NumPy copies far faster than short rows."""
+    flat = array.reshape(len(array), -1)
+    return flat.view(f"V{flat.shape[1] * flat.itemsize}")[:, 0] if flat.shape[1] > 1 else flat
 
 
 def shard_rows(function: Any, mesh: Mesh, shared: Tree, rows: Tree) -> Tree:

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
 _CACHE_BYTES = 192 * 1024  # a block's state, so that it and its temporaries stay in L2
 _ACCELERATOR_BYTES = 512 * 1024**2
-_MAX_CPU_WIDTH = 1024
+_MAX_CPU_WIDTH = 1008  # columns 4,096 bytes apart would compete for the same cache sets
 _MATMUL_WIDTH = 256
 _MAX_SCALARS = 96
 
@@ -60,14 +60,14 @@ def _plan(count: int, state: Tree, step: core.ClosedJaxpr) -> Plan:
     # Each scalar costs compile time, which only a large batch repays.
     on_scalars = all(map(scalarize.is_small, leaves)) and scalars <= min(_MAX_SCALARS, 32 + count // 256)
     if jax.default_backend() != "cpu":
-        return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), 31 if cheap else 7, on_scalars)
+        return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), 31 if cheap else 5, on_scalars)
     # Lanes that share a matrix go together, so that it is read once for all of them.
     width = max(_CACHE_BYTES // lane_bytes, min(_MATMUL_WIDTH, 4 * shared_bytes // lane_bytes))
-    width = min(_MAX_CPU_WIDTH, 2 ** int(math.log2(width))) if width > 2 else 1
+    width = min(_MAX_CPU_WIDTH, width - width % 16 or width) if width > 2 else 1
     # A few widths more do not repay the compile time of refilling.
     if width > 1 and count <= 4 * width:
         width = count
-    return Plan(width, 31 if cheap else 7, on_scalars)
+    return Plan(width, 31 if cheap else 5, on_scalars)
 
 
 class Lanes:
