@@ -1,7 +1,11 @@
 """Min-max solvers and all-optima search on JAX."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from mso_jax import problems
 from mso_jax.domains import Ball, Box, Simplex, Sphere
+from mso_jax.learned.family import Family
 from mso_jax.minmax.auto_eg import auto_eg
 from mso_jax.minmax.bounds import n_step_bound, n_step_sizes
 from mso_jax.minmax.extragradient import eg_plus, extragradient
@@ -13,3 +17,38 @@ from mso_jax.minmax.operators import ascend, game_operator, saddle_operator
 from mso_jax.minmax.proximal_eg import proximal_eg
 from mso_jax.solving.solution import Solution, Status
 from mso_jax.solving.solve import solve, solve_batch
+from mso_jax.solving.diagnosis import Diagnosis, diagnose
+from mso_jax.search.found import Equilibria, Minima
+
+if TYPE_CHECKING:
+    from mso_jax.learned.operator import ProxOperator, load_prox
+    from mso_jax.learned.training import TrainingError, train_gol, train_prox
+    from mso_jax.search.equilibria import find_equilibria
+    from mso_jax.search.minima import find_minima
+    from mso_jax.search.particles import particle_descent
+    from mso_jax.search.witness import witness_metrics
+
+# These load Flax or SciPy, which take longer to import than the rest of the package.
+_ON_FIRST_USE = {
+    "ProxOperator": "learned.operator",
+    "load_prox": "learned.operator",
+    "TrainingError": "learned.training",
+    "train_gol": "learned.training",
+    "train_prox": "learned.training",
+    "find_equilibria": "search.equilibria",
+    "find_minima": "search.minima",
+    "particle_descent": "search.particles",
+    "witness_metrics": "search.witness",
+}
+
+__all__ = ["Ball", "Box", "Diagnosis", "Equilibria", "Family", "Minima", "ProxOperator", "Simplex", "Solution", "Sphere", "Status", "TrainingError", "adaptive_eg_plus", "ascend", "auto_eg", "diagnose", "eg_plus", "extragradient", "find_equilibria", "find_minima", "game_operator", "gda", "iterate", "load_prox", "mdeg", "n_step_bound", "n_step_eg", "n_step_sizes", "particle_descent", "problems", "proximal_eg", "saddle_operator", "solve", "solve_batch", "train_gol", "train_prox", "witness_metrics"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

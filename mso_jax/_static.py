@@ -1,5 +1,7 @@
 """Passing users' functions and arguments through `jit` so that equal ones share one compilation."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +19,17 @@ def is_eager() -> bool:
     with jax.core.eval_context():
         top_level = core.get_opaque_trace_state()
     return core.get_opaque_trace_state() == top_level
+
+
+def jit_with_wide_vectors(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, asking for `WIDE_VECTORS` wherever that is allowed."""
+    nested, outermost = jax.jit(function, **options), jax.jit(function, compiler_options=WIDE_VECTORS, **options)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return (outermost if is_eager() and jax.default_backend() == "cpu" else nested)(*args)
+
+    return call
 
 
 class _Constant:

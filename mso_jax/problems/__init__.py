@@ -1,5 +1,6 @@
 """Published test problems and families, with their constants."""
 
+from mso_jax.problems.conics import conic
 from mso_jax.problems.games import Problem, forsaken, global_forsaken, polar, quadratic, wells
 
-__all__ = ["Problem", "forsaken", "global_forsaken", "polar", "quadratic", "wells"]
+__all__ = ["Problem", "conic", "forsaken", "global_forsaken", "polar", "quadratic", "wells"]

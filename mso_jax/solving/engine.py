@@ -12,9 +12,9 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from mso_jax import _tree
-from mso_jax._static import WIDE_VECTORS, is_eager
+from mso_jax._static import WIDE_VECTORS, is_eager, jit_with_wide_vectors
 from mso_jax._tree import Tree
-from mso_jax.solving.lanes import Columns, LaneProgram, Lanes
+from mso_jax.solving.lanes import Columns, LaneProgram, Lanes, block_bytes
 
 # Below this many numbers a thread, starting threads costs more than it gains.
 _NUMBERS_PER_THREAD = 8192
@@ -93,8 +93,7 @@ def _run_share(program: LaneProgram, items: Tree, first: Any, stride: int, toget
     return jax.tree.structure(lanes.outputs).unflatten(results)
 
 
-_traced = jax.jit(_run_share, static_argnums=(3, 4))
-_eager_on_cpu = jax.jit(_run_share, static_argnums=(3, 4), compiler_options=WIDE_VECTORS)
+_in_one_call = jit_with_wide_vectors(_run_share, static_argnums=(3, 4))
 # With a thread on each core already, splitting a kernel across threads only adds waiting. The second pass
 # would drop `optimization_barrier` before fusion.
 _on_one_thread = jax.jit(
@@ -137,15 +136,32 @@ def _rows(array: np.ndarray) -> np.ndarray:
     return flat.view(f"V{flat.shape[1] * flat.itemsize}")[:, 0] if flat.shape[1] > 1 else flat
 
 
+def _pad_rows(rows: Tree, multiple: int) -> Tree:
+    spare = -_count(rows) % multiple
+    return jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]) if spare else x, rows)
+
+
+def map_blocks(function: Any, rows: jax.Array, row_bytes: int) -> jax.Array:
+    """`function(rows)`, for one that treats each row alone, in blocks that suit the backend's memory."""
+    blocks = -(-len(rows) * row_bytes // block_bytes())
+    if blocks <= 1:
+        return function(rows)
+    results = lax.map(function, _pad_rows(rows, blocks).reshape(blocks, -1, *rows.shape[1:]))
+    return results.reshape(-1, *results.shape[2:])[: len(rows)]
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    """Explicit axes break `vmap` of `while_loop`, and `jax.make_mesh` gives those by default."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
 def shard_rows(function: Any, mesh: Mesh, shared: Tree, rows: Tree) -> Tree:
     """`function(shared, rows)` with the leading axis of `rows` and of the result split over a mesh."""
-    # Explicit axes break `vmap` of `while_loop`, and `jax.make_mesh` gives those by default.
-    mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-    count, split = _count(rows), PartitionSpec(mesh.axis_names)
-    spare = -count % mesh.size
-    padded = jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]) if spare else x, rows)
-    sharded = jax.shard_map(function, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
-    return jax.tree.map(lambda x: x[:count], sharded(shared, padded))
+    split = PartitionSpec(mesh.axis_names)
+    sharded = jax.shard_map(
+        function, mesh=with_auto_axes(mesh), in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False
+    )
+    return jax.tree.map(lambda x: x[: _count(rows)], sharded(shared, _pad_rows(rows, mesh.size)))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -164,9 +180,7 @@ def run(program: LaneProgram, items: Tree, *, together: bool = False, mesh: Mesh
     """
     if mesh is not None:
         return _run_on_mesh(program, items, mesh, together)
-    if jax.default_backend() != "cpu" or not is_eager():
-        return _traced(program, items, np.int32(0), 1, together)
     threads = min(_cores(), _count(items) // 2, _tree.size(items) // _NUMBERS_PER_THREAD)
-    if threads > 1:
+    if threads > 1 and jax.default_backend() == "cpu" and is_eager():
         return _run_on_threads(program, items, threads, together)
-    return _eager_on_cpu(program, items, np.int32(0), 1, together)
+    return _in_one_call(program, items, np.int32(0), 1, together)

@@ -44,6 +44,11 @@ _MATMUL_WIDTH = 256
 _MAX_SCALARS = 96
 
 
+def block_bytes() -> int:
+    """How much working memory one block of rows may take."""
+    return 3 * _CACHE_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
+
+
 def _bytes(leaves: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(leaves))
 

@@ -26,6 +26,12 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")  # type: ignore[attr-defined]
 
 
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as args=(value,), got {type(args).__name__}")
+    return tuple(args)
+
+
 class Item(NamedTuple):
     """One lane's own data."""
 
@@ -40,6 +46,12 @@ class BoundFunction:
 
     function: Bundle
     args: Bundle
+
+    @classmethod
+    def of(cls, function: Any, args: Any, name: str) -> "BoundFunction":
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, got {type(function).__name__}")
+        return cls(Bundle(function), Bundle(as_arguments(args)))
 
     def __call__(self, point: Tree, own_args: dict[int, Any] | None = None) -> Any:
         leaves, structure = jax.tree.flatten(self.args.open())

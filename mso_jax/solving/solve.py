@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mso_jax import _tree, domains
-from mso_jax._static import Bundle, is_eager
+from mso_jax._static import is_eager
 from mso_jax._tree import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.auto_eg import auto_eg
@@ -19,7 +19,7 @@ from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.minmax.operators import Operator
 from mso_jax.solving import engine
 from mso_jax.solving.implicit import with_implicit_gradients
-from mso_jax.solving.program import BoundFunction, Item, SolveProgram
+from mso_jax.solving.program import BoundFunction, Item, SolveProgram, as_arguments
 from mso_jax.solving.solution import Solution
 
 DEFAULT_MAX_EVALS = 100_000
@@ -58,7 +58,7 @@ def solve(
     >>> bool(solution.converged), [round(float(part), 3) for part in solution.value]
     (True, [1.0, 2.0])
     """
-    program = _program(F, method, as_arguments(args), domain, tol, max_evals, history)
+    program = _program(F, method, args, domain, tol, max_evals, history)
     start = _tree.as_floats(z0, "z0")
     _check_history(program, start)
     return _solve_one(program, start, is_eager())
@@ -111,17 +111,9 @@ def _solve_one(program: SolveProgram, start: Tree, eager: bool) -> Solution:
     return jax.tree.map(lambda leaf: leaf[0], batch)
 
 
-def as_arguments(args: Any) -> tuple[Any, ...]:
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as args=(value,), got {type(args).__name__}")
-    return tuple(args)
-
-
 def _program(
     F: Operator, method: Any, args: tuple[Any, ...], domain: Domains, tol: Any, max_evals: Any, history: bool
 ) -> SolveProgram:
-    if not callable(F):
-        raise TypeError(f"F must be a function of z, got {type(F).__name__}")
     method = auto_eg() if method is None else method
     if not (hasattr(method, "init") and hasattr(method, "update")):
         raise TypeError(f"method must be an optax transformation, such as mdeg(0.1), got {method!r}")
@@ -134,7 +126,7 @@ def _program(
     elif history:
         raise ValueError("max_evals must be a Python number when history=True, because it sets a shape")
     length = int(max_evals) if history else 0
-    return SolveProgram(BoundFunction(Bundle(F), Bundle(args)), domain, tol, max_evals, method, length)
+    return SolveProgram(BoundFunction.of(F, args, "F"), domain, tol, max_evals, method, length)
 
 
 def _check_history(program: SolveProgram, starts: Tree) -> None:

@@ -1,0 +1,1 @@
+"""Proximal operators learned over a family of tasks."""

@@ -1,0 +1,60 @@
+"""What the network is trained to output at a point: the proximal step, or the GOL baseline's."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from mso_jax import _tree
+from mso_jax._tree import Tree
+from mso_jax.learned.family import Family
+
+
+class PointLoss(Protocol):
+    """A loss on the network's output for one start and task. Its dataclass fields go into checkpoints."""
+
+    @property
+    def weight(self) -> float:
+        """The curvature of its quadratic term, which sets the scale of its gradients."""
+
+    def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Tree) -> jax.Array: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class ProximalLoss:
+    """`f(y) + weight |y - x|^2 / 2` at the projected output y."""
+
+    weight: float
+
+    def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Tree) -> jax.Array:
+        feasible = family.space.project(output)
+        # The last term changes no minimiser, and brings back an output that the projection has flattened.
+        squares = jnp.sum((feasible - start) ** 2) + jnp.sum((output - feasible) ** 2)
+        return family.value(feasible, task) + self.weight / 2 * squares
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientLoss:
+    """The squared distance to the result of a few projected gradient steps."""
+
+    step_size: float
+    descent_steps: int
+    weight: float = 1.0
+
+    def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Tree) -> jax.Array:
+        def descend(_: int, x: jax.Array) -> jax.Array:
+            return family.space.project(x - self.step_size * jax.grad(family.value)(x, task))
+
+        return self.weight / 2 * jnp.sum((output - jax.lax.fori_loop(0, self.descent_steps, descend, start)) ** 2)
+
+
+def typical_slope(family: Family, tasks: Tree, key: jax.Array) -> float:
+    """The median `|grad f|` over uniform points, over the domain's radius: a curvature, like lam."""
+    points = family.space.sample(key, len(jax.tree.leaves(tasks)[0]), 16)
+    slopes = jax.jit(jax.vmap(jax.vmap(lambda x, task: _tree.norm(jax.grad(family.value)(x, task)), (0, None))))
+    measured = slopes(points, tasks)
+    median = jnp.nanmedian(jnp.where(jnp.isfinite(measured) & (measured > 0), measured, jnp.nan))
+    if not median > 0:
+        raise ValueError("the objective's gradient is zero or non-finite at every point tried, so nothing can be learned")
+    return float(median / (_tree.norm(family.space.extent) / 2))

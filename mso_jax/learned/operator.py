@@ -1,0 +1,196 @@
+"""A trained operator: rolling it out, saving it and loading it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from mso_jax import _tree, domains
+from mso_jax._static import jit_with_wide_vectors
+from mso_jax._tree import Tree
+from mso_jax.learned import storage
+from mso_jax.learned.family import Family
+from mso_jax.learned.network import Architecture, ProxNetwork
+from mso_jax.learned.storage import PathLike
+from mso_jax.search.found import Minima
+from mso_jax.search.minima import cluster_points, polish_minima
+from mso_jax.solving.engine import map_blocks, shard_rows
+
+
+@functools.lru_cache(maxsize=32)
+def _skeleton(family: Family, architecture: Architecture) -> tuple[Any, Any]:
+    """A network's graph, and the shapes of its variables."""
+    return nnx.split(nnx.eval_shape(lambda: ProxNetwork(family, architecture, nnx.Rngs(0))))
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["weights", "losses"],
+    meta_fields=["family", "architecture", "proximal_weight"],
+)
+@dataclasses.dataclass(frozen=True, repr=False)
+class ProxOperator:
+    """A learned proximal operator, from `train_prox` or `load_prox`. It is a pytree.
+
+    Attributes:
+        family: The problems that it was trained on.
+        architecture: The network's sizes.
+        proximal_weight: lam in `argmin_y f(y) + lam |y - x|^2 / 2`.
+        weights: The network's `nnx.State`.
+        losses: The training loss at each step.
+    """
+
+    family: Family
+    architecture: Architecture
+    proximal_weight: float
+    weights: Any
+    losses: Any
+
+    def __repr__(self) -> str:
+        sizes = f"{_tree.size(self.weights)} weights, {len(self.losses)} steps"
+        return f"ProxOperator({self.family.name or 'unnamed family'}, lam={self.proximal_weight:.3g}, {sizes})"
+
+    def network(self) -> ProxNetwork:
+        return nnx.merge(_skeleton(self.family, self.architecture)[0], self.weights)
+
+    def rollout(self, x0: Tree, task: Tree, steps: int = 5, *, mesh: Mesh | None = None) -> Tree:
+        """Applies the operator `steps` times to each start, projecting onto the domain after each step.
+
+        Works under `jit` and `vmap`.
+
+        Args:
+            x0: Starts along a leading axis.
+            task: One task, or its observed part if the family has `observe`.
+            steps: How many times to apply the operator.
+            mesh: Devices to split the starts over.
+        """
+        return _rollout(self, *self._checked(x0, task, steps), steps, False, mesh)
+
+    def trajectory(self, x0: Tree, task: Tree, steps: int = 5) -> Tree:
+        """As `rollout`, but with every point on the way, in shape (n, steps + 1, ...)."""
+        return _rollout(self, *self._checked(x0, task, steps), steps, True, None)
+
+    def _checked(self, x0: Tree, task: Tree, steps: int) -> tuple[Tree, Tree]:
+        if not isinstance(steps, int | np.integer) or steps < 0:
+            raise ValueError(f"steps must be a non-negative Python integer, got {steps!r}")
+        task = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, list) else x, task, is_leaf=_tree.is_number_list)
+        expected = self.architecture.task_shapes
+        if self.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
+            part = "task" if self.family.observe is None else "task (its observed part)"
+            raise ValueError(f"{part} must hold arrays of shapes {list(expected)}, got {_tree.describe(task)}")
+        return _tree.as_floats(x0, "x0"), task
+
+    def find_minima(
+        self, task: Tree, key: jax.Array, *, starts: int = 1000, steps: int = 5, polish: bool | None = None
+    ) -> Minima:
+        """The distinct minima of one task: a rollout from uniform starts, then polishing and merging.
+
+        Args:
+            task: A whole task, or with `polish=False` only its observed part.
+            key: A random key.
+            starts: How many starts to roll out.
+            steps: The length of the rollout.
+            polish: Whether to descend on the objective and verify each minimum. Without it, points are
+                clusters of the rollout, ranked by `shares`, and their values are NaN. None polishes if
+                the task is whole.
+        """
+        family = self.family
+        if polish is None:
+            polish = family.observe is None or not self._is_observed_part(task)
+        ends = self.rollout(_sample(family.domain, key, starts), family.observed(task) if polish else task, steps)
+        if not polish:
+            return cluster_points(family.domain, ends, family.embed)
+        return polish_minima(family.objective, family.domain, ends, key, (task,), family.embed)
+
+    def _is_observed_part(self, task: Tree) -> bool:
+        return tuple(map(np.shape, jax.tree.leaves(task))) == self.architecture.task_shapes and not _is_whole(
+            self.family, task
+        )
+
+    def header(self) -> dict[str, Any]:
+        return {
+            "family": self.family.name,
+            "domain": _domain_kinds(self.family),
+            "architecture": self.architecture._asdict(),
+            "proximal_weight": self.proximal_weight,
+        }
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        bounds = np.stack([self.family.space.center, self.family.space.extent])
+        weights = storage.named("network", nnx.to_pure_dict(self.weights))
+        return {**weights, "losses": np.asarray(self.losses), "bounds": bounds}
+
+    def save(self, path: PathLike) -> None:
+        """Writes the operator to one file, atomically."""
+        storage.write(path, self.header(), self.tensors())
+
+
+def _is_whole(family: Family, task: Tree) -> bool:
+    """Whether `task` is shaped like a sampled one, as when `observe` changes values but no shape."""
+    if family.sample_task is None:
+        return False
+    return _tree.describe(jax.eval_shape(family.sample_task, jax.random.key(0))) == _tree.describe(task)
+
+
+_sample = jax.jit(domains.sample, static_argnums=2)
+
+
+@functools.partial(jit_with_wide_vectors, static_argnums=(3, 4, 5))
+def _rollout(prox: ProxOperator, x0: Tree, task: Tree, steps: int, keep_path: bool, mesh: Mesh | None) -> Tree:
+    space = prox.family.space
+
+    def from_starts(shared: tuple[ProxOperator, Tree], starts: jax.Array) -> jax.Array:
+        network = shared[0].network()
+        code = network.encode(shared[1])
+
+        def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array | None]:
+            return jax.vmap(space.project)(network(prox.family, x, code)), x if keep_path else None
+
+        def block(x: jax.Array) -> jax.Array:
+            end, path = jax.lax.scan(step, x, length=steps)
+            return end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1)
+
+        return map_blocks(block, starts, 4 * 4 * prox.architecture.width)
+
+    flat = space.flatten_batch(x0, "x0")
+    shared = (prox, task)
+    return space.unflatten(from_starts(shared, flat) if mesh is None else shard_rows(from_starts, mesh, shared, flat))
+
+
+def _domain_kinds(family: Family) -> list[str]:
+    return [f"{type(part).__name__}{list(part.shape)}" for part in domains.parts(family.domain) if part is not None]
+
+
+def from_file(path: PathLike, header: dict[str, Any], tensors: dict[str, np.ndarray], family: Family) -> ProxOperator:
+    """The operator in a file that has been read, checked against `family`."""
+    saved = header["architecture"]
+    architecture = Architecture(**{**saved, "task_shapes": tuple(map(tuple, saved["task_shapes"]))})
+    mismatch = f"{path} was trained for another family"
+    if header["family"] != family.name:
+        raise ValueError(f"{mismatch}: {header['family']!r}, not {family.name!r}")
+    if header["domain"] != _domain_kinds(family):
+        raise ValueError(f"{mismatch}: its domain is {header['domain']}, not {_domain_kinds(family)}")
+    if np.any(np.abs(tensors["bounds"] - [family.space.center, family.space.extent]) > 1e-5 * family.space.extent):
+        raise ValueError(f"{mismatch}: its domain has other bounds than {family.domain}")
+    if family.sample_task is not None and family.encoder is None:
+        example = jax.eval_shape(lambda key: family.observed(family.sample_task(key)), jax.random.key(0))  # type: ignore[misc]
+        if tuple(leaf.shape for leaf in jax.tree.leaves(example)) != architecture.task_shapes:
+            raise ValueError(f"{mismatch}: its tasks have shapes {saved['task_shapes']}, not {_tree.describe(example)}")
+    shapes = _skeleton(family, architecture)[1]
+    arrays = storage.restore("network", nnx.to_pure_dict(shapes), tensors, path)
+    weights = jax.tree.structure(shapes).unflatten(jax.tree.leaves(arrays))
+    return ProxOperator(family, architecture, header["proximal_weight"], weights, jnp.asarray(tensors["losses"]))
+
+
+def load_prox(path: PathLike, family: Family) -> ProxOperator:
+    """Opens a saved operator or a training checkpoint. The file holds no code, so pass its family.
+
+    Raises:
+        ValueError: If the file is damaged, was made for another family, or has a newer format.
+    """
+    return from_file(path, *storage.read(path), family)

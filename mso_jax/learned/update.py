@@ -1,0 +1,139 @@
+"""The compiled part of training: a chunk of optimiser steps."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh, PartitionSpec
+
+from mso_jax import _tree
+from mso_jax._static import jit_with_wide_vectors
+from mso_jax._tree import Tree
+from mso_jax.learned import tasks
+from mso_jax.learned.losses import PointLoss
+from mso_jax.learned.operator import ProxOperator
+from mso_jax.solving.engine import with_auto_axes
+
+_PULL_LIMIT = 0.05  # of weight x half the domain's side
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Every setting that training's result depends on, besides the family, the key and the network."""
+
+    loss: PointLoss
+    steps: int
+    batch_tasks: int
+    batch_points: int
+    rollout_steps: int
+    learning_rate: float
+
+    def optimizer(self) -> optax.GradientTransformation:
+        warmup = min(100, self.steps // 10 + 1)
+
+        def rate(step: Any) -> jax.Array:
+            return jnp.float32(self.learning_rate * jnp.minimum((step + 1) / warmup, 1 - step / self.steps))
+
+        def muon_axes(params: Tree) -> Tree:
+            def axes(weight: jax.Array) -> Any:
+                inputs = tuple(range(weight.ndim - 1))
+                is_matrix = weight.ndim >= 2 and min(weight.shape[-1], weight.size // max(weight.shape[-1], 1)) > 8
+                return optax.contrib.MuonDimensionNumbers(inputs, weight.ndim - 1) if is_matrix else None
+
+            return jax.tree.map(axes, params)
+
+        muon = optax.contrib.muon(
+            rate, muon_weight_dimension_numbers=muon_axes, adam_learning_rate=lambda step: 0.3 * rate(step)
+        )
+        return optax.chain(optax.clip_by_global_norm(1.0), muon)
+
+
+class Progress(NamedTuple):
+    prox: ProxOperator  # its `losses` has room for every step
+    opt_state: Any
+    step: jax.Array
+    skipped: jax.Array  # points at which the loss or its gradient was not finite
+    failed: jax.Array
+
+    def operator(self) -> ProxOperator:
+        return dataclasses.replace(self.prox, losses=self.prox.losses[: int(self.step)])
+
+
+def trainable(weights: Any) -> list[jax.Array]:
+    return jax.tree.leaves(nnx.filter_state(weights, nnx.Param))
+
+
+def _with_trainable(prox: ProxOperator, params: list[jax.Array]) -> ProxOperator:
+    old, fixed = nnx.split_state(prox.weights, nnx.Param, ...)
+    return dataclasses.replace(prox, weights=nnx.merge_state(jax.tree.structure(old).unflatten(params), fixed))
+
+
+def _task_terms(recipe: Recipe, prox: ProxOperator, task: Tree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A stand-in with the wanted gradient, and the loss at each step and point of one task's rollout."""
+    family, network = prox.family, prox.network()
+    code = network.encode(family.observed(task))
+    side = float(family.space.extent.mean())
+    limit = _PULL_LIMIT * recipe.loss.weight * side / 2
+    loss_and_pull = jax.vmap(jax.value_and_grad(functools.partial(recipe.loss, family)), (0, 0, None))
+    stand_in, losses = jnp.float32(0), []
+    for _ in range(recipe.rollout_steps):
+        output = network(family, x, code)
+        loss, pull = loss_and_pull(jax.lax.stop_gradient(output), x, task)
+        # Each point has its own minimiser, so capping its pull moves no optimum, and it keeps the steep
+        # parts of the objective from drowning out the rest.
+        strength = jnp.hypot(limit, jnp.linalg.norm(pull, axis=-1, keepdims=True))
+        finite = jnp.isfinite(loss) & jnp.isfinite(strength[:, 0])
+        stand_in += jnp.sum(jnp.where(finite[:, None], pull / strength, 0) * output) / side
+        losses.append(jnp.where(finite, loss, jnp.nan))
+        x = jax.lax.stop_gradient(jax.vmap(family.space.project)(output))
+    return stand_in / len(x), jnp.stack(losses)
+
+
+def _gradient(recipe: Recipe, mesh: Mesh | None, prox: ProxOperator, batch: Tree, starts: jax.Array) -> Any:
+    """The gradient, the sum of the finite losses and their number."""
+
+    def local(prox: ProxOperator, batch: Tree, starts: jax.Array) -> Any:
+        def total(params: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            terms = functools.partial(_task_terms, recipe, _with_trainable(prox, params))
+            stand_ins, losses = jax.vmap(terms)(batch, starts)
+            return stand_ins.sum() / recipe.batch_tasks, losses
+
+        gradient, losses = jax.grad(total, has_aux=True)(trainable(prox.weights))
+        sums = gradient, jnp.nansum(losses, dtype=jnp.float32), jnp.sum(~jnp.isnan(losses), dtype=jnp.float32)
+        return sums if mesh is None else jax.lax.psum(sums, mesh.axis_names)
+
+    if mesh is None:
+        return local(prox, batch, starts)
+    whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
+    sharded = jax.shard_map(
+        local, mesh=with_auto_axes(mesh), in_specs=(whole, split, split), out_specs=whole, check_vma=False
+    )
+    return sharded(prox, batch, starts)
+
+
+@functools.partial(jit_with_wide_vectors, static_argnums=(0, 1))
+def train_until(recipe: Recipe, mesh: Mesh | None, progress: Progress, pool: Tree, key: jax.Array, stop: Any) -> Progress:
+    """Trains up to step `stop`, or to the last good state before a step that fails."""
+    family, optimizer = progress.prox.family, recipe.optimizer()
+    points = recipe.batch_tasks * recipe.batch_points * recipe.rollout_steps
+
+    def step(old: Progress) -> Progress:
+        # Keys follow from the step's number, so chunks and restarts do not change the result.
+        task_key, start_key = jax.random.split(jax.random.fold_in(key, old.step))
+        batch = tasks.draw(family, pool, task_key, recipe.batch_tasks)
+        starts = family.space.sample(start_key, recipe.batch_tasks, recipe.batch_points)
+        gradient, loss_sum, finite = _gradient(recipe, mesh, old.prox, batch, starts)
+        params = trainable(old.prox.weights)
+        updates, opt_state = optimizer.update(gradient, old.opt_state, params)
+        good = (finite > 0) & jnp.isfinite(_tree.norm(gradient))
+        new = optax.apply_updates(params, updates), _tree.cast_like(opt_state, old.opt_state)
+        params, opt_state = optax.tree.where(good, new, (params, old.opt_state))
+        losses = old.prox.losses.at[old.step].set(loss_sum / finite)
+        prox = dataclasses.replace(_with_trainable(old.prox, params), losses=losses)
+        return Progress(prox, opt_state, old.step + good.astype(jnp.int32), old.skipped + points - finite, ~good)
+
+    return jax.lax.while_loop(lambda now: (now.step < stop) & ~now.failed, step, progress)

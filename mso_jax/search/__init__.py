@@ -1,0 +1,1 @@
+"""Finding all the minima or equilibria in a domain, and comparing sets of solutions."""

@@ -1,0 +1,62 @@
+"""Quasi-Newton estimates of the inverse Hessian."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mso_jax import _tree
+
+MAX_DENSE = 48
+_PAIRS = 8
+
+
+class Dense(NamedTuple):
+    """BFGS. Unlike its limited-memory form, it also converges on kinks."""
+
+    inverse: jax.Array
+
+    def apply(self, vector: jax.Array) -> jax.Array:
+        return jnp.sum(self.inverse * vector, axis=1)
+
+    def update(self, move: jax.Array, change: jax.Array) -> "Dense":
+        image, weighted = self.apply(change), move / _tree.dot(move, change)
+        gain = 1 + _tree.dot(change, image) / _tree.dot(move, change)
+        cross = weighted[:, None] * image
+        return Dense(self.inverse + gain * weighted[:, None] * move - (cross + cross.T))
+
+
+class Limited(NamedTuple):
+    """L-BFGS, with the newest pair first."""
+
+    scale: jax.Array
+    moves: jax.Array
+    changes: jax.Array
+
+    def apply(self, vector: jax.Array) -> jax.Array:
+        weights = _tree.divide(1, jnp.sum(self.moves * self.changes, axis=1))
+
+        def remove(v: jax.Array, pair: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            move, change, weight = pair
+            share = weight * _tree.dot(move, v)
+            return v - share * change, share
+
+        def restore(v: jax.Array, pair: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+            move, change, weight, share = pair
+            return v + (share - weight * _tree.dot(change, v)) * move, None
+
+        vector, shares = jax.lax.scan(remove, vector, (self.moves, self.changes, weights))
+        return jax.lax.scan(restore, self.scale * vector, (self.moves, self.changes, weights, shares), reverse=True)[0]
+
+    def update(self, move: jax.Array, change: jax.Array) -> "Limited":
+        moves, changes = (jnp.concatenate([new[None], old[:-1]]) for new, old in zip((move, change), self[1:]))
+        return Limited(_tree.dot(move, change) / _tree.dot(change, change), moves, changes)
+
+
+Curvature = Dense | Limited
+
+
+def identity(size: int, scale: jax.Array) -> Curvature:
+    if size <= MAX_DENSE:
+        return Dense(scale * jnp.eye(size, dtype=scale.dtype))
+    return Limited(scale, *jnp.zeros((2, _PAIRS, size), scale.dtype))

@@ -1,0 +1,184 @@
+"""The local minimiser: projected BFGS with a weak Wolfe line search, one evaluation per step."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from optax.tree import where
+
+from mso_jax import _tree
+from mso_jax.minmax.operators import scalar_valued
+from mso_jax.search import curvature
+from mso_jax.search.curvature import Curvature
+from mso_jax.search.local import Outcome, Start
+from mso_jax.search.space import Space
+from mso_jax.solving.program import BoundFunction, full_precision
+
+_MAX_HESSIAN = 256
+
+
+class Line(NamedTuple):
+    """The search along `direction`: the next length to try, between one too short and one too long."""
+
+    direction: jax.Array
+    length: jax.Array
+    short: jax.Array
+    long: jax.Array
+
+
+class State(NamedTuple):
+    """Gradients are per unit of the domain's extent, and over `unit`, so their scale never matters."""
+
+    point: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+    unit: jax.Array
+    start_value: jax.Array
+    line: Line
+    inverse_hessian: Curvature
+    calibrated: jax.Array
+    steps: jax.Array
+    settled: jax.Array
+    running: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    objective: BoundFunction
+    space: Space
+
+    evals_per_step = 2
+
+    @property
+    def max_steps(self) -> int:
+        return min(600 + 100 * self.space.size, 10_000)
+
+    @property
+    def evals_per_check(self) -> int:
+        return self.space.size + 6
+
+    def _value(self, x: jax.Array) -> jax.Array:
+        return scalar_valued(self.objective, "f")(self.space.unflatten(x)).astype(x.dtype)
+
+    def init(self, item: Start) -> State:
+        point = self.space.project(item.point)
+        zero, blank, no = jnp.zeros((), point.dtype), jnp.zeros_like(point), jnp.array(False)
+        line, inverse_hessian = Line(blank, zero, zero, zero), curvature.identity(point.size, zero)
+        return State(point, zero, blank, zero, zero, line, inverse_hessian, no, jnp.int32(0), no, ~no)
+
+    def running(self, state: State) -> jax.Array:
+        return state.running
+
+    def step(self, state: State, item: Start) -> State:
+        space, line, first = self.space, state.line, state.steps == 0
+        trial = space.project(state.point + line.length * line.direction * space.extent)
+        value, raw = jax.value_and_grad(self._value)(trial)
+        tangent = space.tangent(trial, raw) * space.extent
+        unit = jnp.where(first, _tree.largest(tangent), state.unit)
+        gradient = _tree.divide(tangent, unit)
+        finite = jnp.isfinite(value) & jnp.isfinite(_tree.largest(gradient))
+
+        move = (trial - state.point) / space.extent
+        before, after = _tree.dot(state.gradient, move), _tree.dot(gradient, move)
+        lower = finite & (before < 0) & self._is_lower(state, value, gradient, move, before, after)
+        at_limit = (line.long == line.short) | (line.length * _tree.largest(line.direction) > 0.5)
+        accept = state.running & (first | (lower & ((after >= 0.9 * before) | at_limit)))
+
+        def on_face(vector: jax.Array) -> jax.Array:
+            return space.along_face(trial, raw, vector)
+
+        inverse_hessian, calibrated = _learn(state, on_face(move), on_face(gradient - state.gradient), accept & ~first)
+        direction = -on_face(inverse_hessian.apply(gradient))
+        # Rounding can cost the estimate its definiteness; it then starts again.
+        calibrated &= ~accept | (_tree.dot(direction, gradient) < 0) & jnp.isfinite(_tree.largest(direction))
+        stride = jnp.where(first, item.stride, _tree.largest(move))
+        direction = jnp.where(calibrated, direction, -stride * _tree.divide(gradient, _tree.largest(gradient)))
+
+        # A step below the resolution is tried at the resolution: only a failed search shows convergence.
+        resolution = space.resolution(trial) / space.extent
+        length = jnp.maximum(1, _tree.divide(3, _tree.largest(direction / resolution)))
+        length = jnp.minimum(length, _tree.divide(0.51, _tree.largest(direction)))
+        narrowed, failed = _narrow(line, lower, (value - state.value) / (unit * before), resolution)
+        settled = jnp.where(accept, finite & (_tree.largest(gradient) == 0), failed)
+        steps = state.steps + state.running.astype(jnp.int32)
+        return State(
+            *where(accept, (trial, value, gradient), state[:3]),
+            unit,
+            jnp.where(first, value, state.start_value),
+            where(accept, Line(direction, length, jnp.zeros_like(length), jnp.full_like(length, jnp.inf)), narrowed),
+            inverse_hessian,
+            calibrated,
+            steps,
+            jnp.where(state.running, settled, state.settled),
+            state.running & ~settled & (finite | ~first) & (steps < item.max_steps),
+        )
+
+    def _is_lower(
+        self, state: State, value: jax.Array, gradient: jax.Array, move: jax.Array, before: jax.Array, after: jax.Array
+    ) -> jax.Array:
+        """Armijo's test. Where rounding hides the change in f, the slopes at both ends stand in for it."""
+        epsilon, by_slopes = _tree.epsilon(value), after <= -0.8 * before
+        hidden = jnp.abs(value - state.value) <= 4 * epsilon * jnp.abs(value)
+        closing_in = (_tree.largest(move) < epsilon ** (1 / 3)) & (_tree.norm(gradient) < 0.9 * _tree.norm(state.gradient))
+        by_value = value - state.value <= 1e-4 * before * state.unit
+        return jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
+
+    def review(self, state: State, item: Start) -> State:
+        return state
+
+    def result(self, state: State, item: Start) -> Outcome:
+        return Outcome(state.point, state.value, state.start_value, state.settled, state.steps)
+
+    def is_regular(self, point: jax.Array, radius: jax.Array) -> jax.Array:
+        space = self.space
+        if space.size > _MAX_HESSIAN:
+            return jnp.array(False)
+
+        def gradient(x: jax.Array) -> jax.Array:
+            return space.tangent(x, jax.grad(self._value)(x)) * space.extent
+
+        try:
+            hessian = jax.jacfwd(gradient)(point) * space.extent
+        except (TypeError, ValueError, NotImplementedError):  # f has no second derivative that JAX can take
+            return jnp.array(False)
+        raw, eye = jax.grad(self._value)(point), jnp.eye(space.size, dtype=point.dtype)
+        face = jax.vmap(lambda v: space.along_face(point, raw, v))(eye)
+        with full_precision():
+            hessian = face @ hessian @ face
+            stiff = 2 * space.size * _tree.largest(hessian)
+            curvatures, axes = jnp.linalg.eigh(hessian + jnp.where(stiff > 0, stiff, 1) * (eye - face))
+            newton = axes @ (gradient(point) @ axes / curvatures)
+            softest = face @ axes[:, 0]
+            # A constraint that is only just active gives a face that is no projector.
+            clear_face = _tree.largest(face @ face - face) < 0.01
+
+        def follows_model(offset: jax.Array) -> jax.Array:
+            """Fails near an inflection, where the Hessian is positive but changes sign close by."""
+            slope = _tree.dot(gradient(space.project(point + offset * softest * space.extent)), softest)
+            return jnp.abs(slope - curvatures[0] * offset * _tree.dot(softest, softest)) <= 0.75 * curvatures[0] * radius
+
+        holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
+        return clear_face & (curvatures[0] > 0) & (_tree.norm(newton) < radius / 4) & holds
+
+
+def _learn(state: State, move: jax.Array, change: jax.Array, accepted: jax.Array) -> tuple[Curvature, jax.Array]:
+    """The inverse Hessian after one more secant. The first secant sets its scale."""
+    scale = _tree.dot(move, change) / _tree.dot(change, change)
+    usable = accepted & (scale > 0) & jnp.isfinite(scale)
+    prior = where(state.calibrated, state.inverse_hessian, curvature.identity(move.size, scale))
+    return where(usable, prior.update(move, change), state.inverse_hessian), state.calibrated | usable
+
+
+def _narrow(line: Line, lower: jax.Array, realised: jax.Array, resolution: jax.Array) -> tuple[Line, jax.Array]:
+    """The line search after a trial that was too short (`lower`) or too long, and whether it has failed.
+
+    `realised` is the change in f over the change that its slope predicted.
+    """
+    short, long = jnp.where(lower, line.length, line.short), jnp.where(lower, line.long, line.length)
+    parabola = jnp.where(realised < 0, jnp.maximum(0.5 / (1 - realised), 0.1), 0.5)
+    length = jnp.where(jnp.isinf(long), 3 * short, jnp.where(short > 0, (short + long) / 2, parabola * long))
+    closed = long - short < 0.01 * short  # settle for the short end
+    failed = (length * _tree.largest(line.direction / resolution) < 2) | (line.short == line.long)
+    return Line(line.direction, jnp.where(closed, short, length), short, jnp.where(closed, short, long)), failed

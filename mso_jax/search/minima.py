@@ -1,0 +1,88 @@
+"""All the local minima of a function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mso_jax._tree import Tree
+from mso_jax.domains import Domains
+from mso_jax.search.catalogue import SPACING, Catalogue, Embedding, coordinates_for
+from mso_jax.search.descent import Descent
+from mso_jax.search.found import Minima
+from mso_jax.search.local import Runner
+from mso_jax.search.merging import merge
+from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search, summarise
+from mso_jax.search.space import Space, host_generator
+from mso_jax.solving.program import BoundFunction
+
+Objective = Callable[..., Any]
+
+
+def find_minima(
+    f: Objective,
+    domain: Domains,
+    key: jax.Array,
+    args: tuple[Any, ...] = (),
+    *,
+    max_evals: float = DEFAULT_MAX_EVALS,
+    embed: Embedding | None = None,
+) -> Minima:
+    """The local minima of `f(x, *args)` in a bounded domain, boundary minima included, best first.
+
+    Adds starts until new minima stop appearing or the budget is spent; `complete` says which. Each minimum
+    is polished to the precision of JAX's default float and verified, so no maximum or saddle is listed. A
+    continuum comes back as spread points with `isolated` False. Call it outside `jit`: the number of
+    results is not known in advance.
+
+    Args:
+        f: A scalar function, differentiable almost everywhere. It may be NaN on part of the domain.
+        domain: Where to search. Its structure and shapes are those of x.
+        key: A random key.
+        args: Further arguments of f. New values of numbers and arrays in it do not recompile.
+        max_evals: The budget; a gradient or a Hessian-vector product counts as one more evaluation.
+        embed: Maps x to a vector on which equivalent minima coincide, so that one of each is listed.
+
+    >>> import jax.numpy as jnp
+    >>> from mso_jax import Box
+    >>> found = find_minima(jnp.sin, Box(10, 30), jax.random.key(0))
+    >>> sorted(round(float(x), 3) for x in found.points)
+    [10.996, 17.279, 23.562, 29.845]
+    """
+    found, common = search(Descent(BoundFunction.of(f, args, "f"), Space.of(domain)), key, max_evals, embed)
+    return Minima(values=found.values, **common)
+
+
+def polish_minima(
+    f: Objective, domain: Domains, points: Tree, key: jax.Array, args: tuple[Any, ...], embed: Embedding | None
+) -> Minima:
+    """The distinct minima that descent reaches from the given points."""
+    runner = Runner(Descent(BoundFunction.of(f, args, "f"), Space.of(domain)))
+    catalogue = Catalogue(runner, host_generator(key), embed)
+    starts = np.asarray(runner.space.flatten(points))
+    catalogue.add(runner.run(starts, stride=SPACING / 4))
+    found, common = summarise(catalogue, runner, len(starts), complete=True)
+    return Minima(values=found.values, **common)
+
+
+def cluster_points(domain: Domains, points: Tree, embed: Embedding | None) -> Minima:
+    """One point for each cluster, the largest first, for when the objective is not at hand."""
+    space = Space.of(domain)
+    flat = np.asarray(space.flatten(points))
+    coordinates = coordinates_for(space, embed)(flat)
+    # Clusters form around their densest spots.
+    fine = merge(coordinates, SPACING / 4)[1]
+    order = np.argsort(-np.bincount(fine)[fine], kind="stable")
+    kept, group = merge(coordinates[order], SPACING)
+    shares = np.bincount(group) / len(flat)
+    ranking = np.argsort(-shares, kind="stable")
+    return Minima(
+        points=space.unflatten(flat[order][kept][ranking]),
+        values=np.full(len(kept), np.nan),
+        isolated=np.ones(len(kept), bool),
+        shares=shares[ranking],
+        starts=len(flat),
+        evals=0,
+        complete=True,
+    )
