@@ -16,6 +16,7 @@ from mso_jax.search.space import Space
 from mso_jax.solving.program import BoundFunction, full_precision
 
 _MAX_HESSIAN = 256
+_PATIENCE = 60
 
 
 class Line(NamedTuple):
@@ -25,6 +26,14 @@ class Line(NamedTuple):
     length: jax.Array
     short: jax.Array
     long: jax.Array
+
+
+class Record(NamedTuple):
+    """The least value and slope that reviews have seen, and the step at which either last fell."""
+
+    value: jax.Array
+    slope: jax.Array
+    step: jax.Array
 
 
 class State(NamedTuple):
@@ -38,6 +47,7 @@ class State(NamedTuple):
     line: Line
     inverse_hessian: Curvature
     calibrated: jax.Array
+    record: Record
     steps: jax.Array
     settled: jax.Array
     running: jax.Array
@@ -66,7 +76,8 @@ class Descent:
         point = self.space.project(item.point)
         zero, blank, no = jnp.zeros((), point.dtype), jnp.zeros_like(point), jnp.array(False)
         line, inverse_hessian = Line(blank, zero, zero, zero), curvature.identity(point.size, zero)
-        return State(point, zero, blank, zero, zero, line, inverse_hessian, no, jnp.int32(0), no, ~no)
+        record = Record(zero + jnp.inf, zero + jnp.inf, jnp.int32(0))
+        return State(point, zero, blank, zero, zero, line, inverse_hessian, no, record, jnp.int32(0), no, ~no)
 
     def running(self, state: State) -> jax.Array:
         return state.running
@@ -96,12 +107,13 @@ class Descent:
         stride = jnp.where(first, item.stride, _tree.largest(move))
         direction = jnp.where(calibrated, direction, -stride * _tree.divide(gradient, _tree.largest(gradient)))
 
-        # A step below the resolution is tried at the resolution: only a failed search shows convergence.
+        # A step below the resolution is tried at the resolution: only the slope there shows convergence.
         resolution = space.resolution(trial) / space.extent
         length = jnp.maximum(1, _tree.divide(3, _tree.largest(direction / resolution)))
         length = jnp.minimum(length, _tree.divide(0.51, _tree.largest(direction)))
         narrowed, failed = _narrow(line, lower, (value - state.value) / (unit * before), resolution)
-        settled = jnp.where(accept, finite & (_tree.largest(gradient) == 0), failed)
+        arrived = ~first & finite & (_tree.largest(move / resolution) < 4.5) & (after >= 0.5 * before)
+        settled = arrived | jnp.where(accept, finite & (_tree.largest(gradient) == 0), failed)
         steps = state.steps + state.running.astype(jnp.int32)
         return State(
             *where(accept, (trial, value, gradient), state[:3]),
@@ -110,6 +122,7 @@ class Descent:
             where(accept, Line(direction, length, jnp.zeros_like(length), jnp.full_like(length, jnp.inf)), narrowed),
             inverse_hessian,
             calibrated,
+            state.record,
             steps,
             jnp.where(state.running, settled, state.settled),
             state.running & ~settled & (finite | ~first) & (steps < item.max_steps),
@@ -126,7 +139,12 @@ class Descent:
         return jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
 
     def review(self, state: State, item: Start) -> State:
-        return state
+        """Ends a lane that only wanders in the rounding noise of f."""
+        old, slope = state.record, _tree.norm(state.gradient)
+        step = jnp.where((state.value < old.value) | (slope < old.slope), state.steps, old.step)
+        record = Record(jnp.minimum(state.value, old.value), jnp.minimum(slope, old.slope), step)
+        idle = state.running & (state.steps - step > _PATIENCE)
+        return state._replace(record=record, settled=state.settled | idle, running=state.running & ~idle)
 
     def result(self, state: State, item: Start) -> Outcome:
         return Outcome(state.point, state.value, state.start_value, state.settled, state.steps)

@@ -47,8 +47,8 @@ def _offspring(catalogue: Catalogue, space: Space, random: np.random.Generator, 
     if not len(known.values):
         return known.points
     ranks = ((len(known.values) + 1) ** random.random((3, count))).astype(int) - 1
-    # Ties would otherwise always favour the same few.
-    first, second, third = known.points[np.where(random.random(count) < 0.7, ranks, random.integers(len(known.values), size=ranks.shape))]
+    ranks = np.where(random.random(count) < 0.7, ranks, random.integers(len(known.values), size=ranks.shape))
+    first, second, third = known.points[ranks]
     crossed = np.where(random.random(first.shape) < 0.5, first, second)
     jittered = first + space.extent * 10 ** random.uniform(-3, -0.7, (count, 1)) * random.normal(size=first.shape)
     kind = random.choice(3, (count, 1), p=[0.6, 0.2, 0.2])
@@ -65,7 +65,7 @@ def search(method: LocalMethod, key: jax.Array, max_evals: float, embed: Embeddi
     random, runner, space = host_generator(key), Runner(method, max_evals), method.space
     catalogue, patience = Catalogue(runner, random, embed), Patience(runner.batch)
     sobol = qmc.Sobol(space.size, rng=random)
-    while not patience.over and (count := runner.affordable(runner.batch)[0]):
+    while not patience.over and (count := runner.affordable(runner.batch)[0]) > (runner.batch // 32 if patience.starts else 0):
         bred = _offspring(catalogue, space, random, count)[: count // 2]
         with warnings.catch_warnings(action="ignore"):  # Sobol prefers powers of two
             cube = sobol.random(count - len(bred)).astype(space.extent.dtype)

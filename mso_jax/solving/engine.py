@@ -20,13 +20,14 @@ from mso_jax.solving.lanes import Columns, LaneProgram, Lanes, block_bytes
 _NUMBERS_PER_THREAD = 8192
 
 
-def _round(lanes: Lanes, state: Columns, item: Columns) -> Columns:
+def _round(lanes: Lanes, state: Columns, item: Columns, refilling: bool) -> Columns:
     """A few steps and a review."""
+    # For cheap steps, asking whether any lane runs can cost more than the steps that it saves.
+    blind = lanes.plan.on_scalars and (refilling or 1 < lanes.plan.width < 256)
 
     def unfinished(carry: tuple[Any, Columns]) -> jax.Array:
         within = carry[0] < lanes.plan.round_steps
-        # For a block of scalars, asking whether any lane runs costs more than the steps it saves.
-        return within if lanes.plan.on_scalars and lanes.plan.width > 1 else within & lanes.running(carry[1]).any()
+        return within if blind else within & lanes.running(carry[1]).any()
 
     _, state = lax.while_loop(unfinished, lambda c: (c[0] + 1, lanes.step(c[1], item)), (np.int32(0), state))
     return lanes.review(state, item)
@@ -35,7 +36,7 @@ def _round(lanes: Lanes, state: Columns, item: Columns) -> Columns:
 def _run_block(lanes: Lanes, items: Columns) -> Columns:
     """Runs one lane for each item until all have stopped."""
     item = lanes.split(items)
-    state = lax.while_loop(lambda s: lanes.running(s).any(), lambda s: _round(lanes, s, item), lanes.init(item))
+    state = lax.while_loop(lambda s: lanes.running(s).any(), lambda s: _round(lanes, s, item, False), lanes.init(item))
     return lanes.result(state, item)
 
 
@@ -52,7 +53,7 @@ def _run_refilling(lanes: Lanes, fetch: Any, count: int) -> Columns:
             lax.select(lax.broadcast_in_dim(busy, old.shape, (0,)), old, new)
             for old, new in zip(state, lanes.init(item))
         ]
-        state = _round(lanes, state, item)
+        state = _round(lanes, state, item, True)
         results = [
             every.at[owner].set(latest, mode="drop", wrap_negative_indices=False)
             for every, latest in zip(results, lanes.result(state, item))

@@ -1,0 +1,170 @@
+"""Max-cut by the rank-2 relaxation of Burer, Monteiro and Zhang: one unit vector in the plane a vertex."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from mso_jax.apps.inputs import finite_array
+from mso_jax.domains import Sphere
+from mso_jax.learned.family import Family
+from mso_jax.minmax.hyperparameters import check_between
+from mso_jax.search.descent import Descent
+from mso_jax.search.found import Minima
+from mso_jax.search.local import Start
+from mso_jax.search.merging import distinct_rows
+from mso_jax.search.multistart import Patience
+from mso_jax.search.space import Space, host_generator
+from mso_jax.solving import engine
+from mso_jax.solving.program import BoundFunction, full_precision
+
+MAX_VERTICES = 10_000
+MAX_CUTS = 2**14
+_RELAXATION_STEPS = 60
+_ROUND_WORK = 2**22
+
+
+def relaxed_cut(vectors: jax.Array, weights: jax.Array) -> jax.Array:
+    """The sum over edges of `w_ij <x_i, x_j> / 2`. Low values mean large cuts."""
+    return jnp.sum(vectors * (weights @ vectors)) / 4
+
+
+class _Cut(NamedTuple):
+    signs: jax.Array
+    pull: jax.Array  # weights @ signs; flipping vertex i adds signs[i] * pull[i] to the cut
+    running: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Rounding:
+    """A lane program: split the vectors by the best of several lines, then flip vertices while that gains."""
+
+    weights: Any
+
+    def init(self, item: tuple[jax.Array, jax.Array]) -> _Cut:
+        vectors, angles = item
+        with full_precision():
+            signs = jnp.where(vectors @ jnp.stack([jnp.cos(angles), jnp.sin(angles)]) < 0, -1, 1).astype(vectors.dtype)
+            pulls = self.weights @ signs
+        best = jnp.argmin(jnp.sum(signs * pulls, axis=0))
+        return _Cut(signs[:, best], pulls[:, best], jnp.array(True))
+
+    def running(self, state: _Cut) -> jax.Array:
+        return state.running
+
+    def step(self, state: _Cut, item: Any) -> _Cut:
+        gains = state.signs * state.pull
+        vertex = jnp.argmax(gains)
+        row = self.weights[vertex]
+        flip = state.running & (gains[vertex] > 16 * jnp.finfo(gains.dtype).eps * jnp.abs(row).sum())
+        change = jnp.where(flip, -2 * state.signs[vertex], 0)
+        return _Cut(state.signs.at[vertex].add(change), state.pull + change * row, flip)
+
+    def review(self, state: _Cut, item: Any) -> _Cut:
+        return state
+
+    def result(self, state: _Cut, item: Any) -> jax.Array:
+        return (state.signs * state.signs[0]).astype(jnp.int8)
+
+
+def _checked(weights: ArrayLike) -> tuple[np.ndarray, float]:
+    """The weights with no diagonal, and the difference in value within which two cuts tie."""
+    if max(np.shape(weights), default=0) > MAX_VERTICES:
+        raise ValueError(f"weights has shape {np.shape(weights)}, over the limit of {MAX_VERTICES} vertices")
+    matrix = finite_array(weights, "weights", 2)
+    epsilon = float(np.finfo(matrix.dtype).eps)
+    if len(matrix) != matrix.shape[1] or np.abs(matrix - matrix.T).max() > 16 * epsilon * np.abs(matrix).max():
+        raise ValueError(f"weights must be a symmetric matrix, with each edge on both sides; got shape {matrix.shape}")
+    matrix = (matrix.astype(float) + matrix.T) / 2
+    np.fill_diagonal(matrix, 0)
+    whole = np.array_equal(matrix, matrix.round())
+    return matrix, 0 if whole else 1e-14 * np.abs(matrix).sum() + epsilon * np.linalg.norm(matrix)
+
+
+def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None) -> Minima:
+    """Every best cut found, as rows of +-1 that start with +1; `values` holds their weight.
+
+    Each start descends on the relaxation, is rounded, and is improved by flips. It adds starts, some near the
+    best cuts so far, until no better or further cut appears. At most 16,384 cuts are listed.
+
+    Args:
+        weights: A symmetric matrix of at most 10,000 vertices. Weights may be negative; the diagonal is ignored.
+        key: A random key.
+        max_starts: The budget. None is 256 rounds for a small graph, down to 16 for a large one.
+
+    >>> ring = np.roll(np.eye(5), 1, axis=0)
+    >>> found = max_cut(ring + ring.T, jax.random.key(0))
+    >>> len(found), float(found.values[0])
+    (5, 4.0)
+    """
+    matrix, tie = _checked(weights)
+    size, random, dtype = len(matrix), host_generator(key), jnp.result_type(float)
+    count = int(np.clip(_ROUND_WORK // size**2, 32, 512))
+    budget = count * int(np.clip(8192 // size, 16, 256)) if max_starts is None else max_starts
+    check_between("max_starts", budget, low=0)
+    scaled = jnp.asarray(matrix / (np.abs(matrix).max() or 1), dtype)
+    descent = Descent(BoundFunction.of(relaxed_cut, (scaled,), "f"), Space.of(Sphere((size, 2))))
+
+    cuts, values, hits = np.ones((0, size), np.int8), np.zeros(0), np.zeros(0)
+    patience, evals = Patience(3 * count), 0
+    while not patience.over and patience.starts < budget:
+        starts = _starts(random, count, cuts, dtype)
+        relaxed = jax.device_get(engine.run(descent, starts))
+        lines = (np.pi / 16 * (np.arange(16) + random.random((count, 1)))).astype(dtype)
+        lines = np.where(starts.max_steps[:, None] > 1, lines, lines[:, :1])
+        found = np.asarray(engine.run(_Rounding(scaled), (relaxed.point.reshape(count, size, 2), lines)))
+        known, best = len(cuts), values.max(initial=-np.inf)
+        cuts, hits = np.vstack([cuts, found]), np.append(hits, np.ones(count))
+        values = np.append(values, (matrix.sum() - np.sum(found * (found @ matrix), axis=1)) / 4)
+        tied = np.flatnonzero(values >= values.max() - tie)
+        first, kind = distinct_rows(cuts[tied])
+        kept = tied[first[:MAX_CUTS]]
+        cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS]
+        patience.record(count, values.max() > best + tie or len(first) > known)
+        evals += 2 * int(relaxed.steps.sum())
+    order = np.lexsort(-cuts.T[::-1])
+    return Minima(
+        points=cuts[order].astype(int),
+        values=values[order],
+        isolated=np.ones(len(cuts), bool),
+        shares=hits[order] / patience.starts,
+        starts=patience.starts,
+        evals=evals,
+        complete=patience.over,
+    )
+
+
+def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: Any) -> Start:
+    size = best.shape[1]
+    angles = random.uniform(0, 2 * np.pi, (count, size))
+    if len(best):
+        near = np.pi * (best[random.integers(len(best), size=count)] < 0) + random.uniform(0.1, 0.6, (count, 1)) * (angles - np.pi)
+        angles = np.where(random.random((count, 1)) < 0.5, near, angles)
+    # The relaxation favours some of several tied cuts, so on a small graph half the starts skip it.
+    steps = np.where(random.random(count) < min(0.5, 16 / size), 1, _RELAXATION_STEPS).astype(np.int32)
+    vectors = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(count, -1)
+    return Start(vectors.astype(dtype), steps, np.full(count, 0.1, dtype))
+
+
+def max_cut_family(vertices: int = 8) -> Family:
+    """The relaxation on the complete graph, as a family for `train_prox`.
+
+    x has shape (vertices, 2) and a task is the weight matrix: uniform in [0, 1] for half the tasks, and 0 or 1
+    for the rest. Solutions that differ by a rotation or a reflection, such as a flipped cut, count as one.
+    """
+    upper = np.triu_indices(vertices, 1)
+
+    def sample_task(key: jax.Array) -> jax.Array:
+        draws, kind = jax.random.split(key)
+        weights = jnp.triu(jax.random.uniform(draws, (vertices, vertices)), 1)
+        weights = jnp.where(jax.random.bernoulli(kind), weights, weights.round())
+        return weights + weights.T
+
+    def angles_between(vectors: jax.Array) -> jax.Array:
+        return (vectors @ vectors.T)[upper]
+
+    return Family(relaxed_cut, Sphere((vertices, 2)), sample_task, name="max-cut", embed=angles_between)

@@ -1,0 +1,223 @@
+"""Sparse recovery with the non-convex penalty: `min |Ax - y|^2 / 2 + alpha sum |x_i|^p`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from mso_jax import _tree
+from mso_jax.apps.inputs import finite_array
+from mso_jax.domains import Box
+from mso_jax.learned.family import Family
+from mso_jax.minmax.hyperparameters import check_between
+from mso_jax.search.found import Minima
+from mso_jax.search.merging import distinct_rows
+from mso_jax.search.multistart import Patience
+from mso_jax.search.space import host_generator
+from mso_jax.solving import engine
+from mso_jax.solving.program import full_precision
+
+MAX_ENTRIES = 2**25
+_MAX_STEPS = 2000
+_COOLING = 0.85  # of the smoothing, at each step
+_ROUND_WORK = 2**24  # multiplications in one step of all a round's starts
+_TIP = 1e-3
+
+
+def sparse_objective(x: jax.Array, A: ArrayLike, y: ArrayLike, alpha: ArrayLike, p: ArrayLike) -> jax.Array:
+    """The objective. Its gradient is finite at zeros, where the penalty contributes none."""
+    penalty = jnp.where(x == 0, 0, jnp.abs(jnp.where(x == 0, 1, x)) ** p)
+    return jnp.sum((jnp.matmul(A, x, precision="highest") - y) ** 2) / 2 + alpha * penalty.sum()
+
+
+class _Start(NamedTuple):
+    x: Any
+    smoothing: Any  # |x| counts as hypot(x, smoothing), which lets zeros come back until it has faded
+
+
+class _State(NamedTuple):
+    x: jax.Array
+    smoothing: jax.Array
+    change: jax.Array
+    steps: jax.Array
+    running: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Reweighting:
+    """A lane program of majorise-minimise steps: reweighted least squares, then reweighted thresholding.
+
+    The first is indifferent to A's condition, and the second gives exact zeros. A has unit columns here,
+    so `alpha` has an entry for each.
+    """
+
+    A: Any
+    y: Any
+    alpha: Any
+    p: Any
+    lipschitz: Any
+
+    def init(self, item: _Start) -> _State:
+        return _State(item.x, item.smoothing, jnp.full_like(item.smoothing, jnp.inf), jnp.int32(0), jnp.array(True))
+
+    def running(self, state: _State) -> jax.Array:
+        return state.running
+
+    def _least_squares(self, x: jax.Array, size: jax.Array) -> jax.Array:
+        """Minimises the quadratic that touches the objective at x, made stiffer where rounding needs it."""
+        A, (rows, columns) = self.A, self.A.shape
+        inverse_curvature = size ** (2 - self.p) / jnp.maximum(self.alpha * self.p, jnp.finfo(x.dtype).tiny)
+        compliance = jnp.minimum(inverse_curvature, 1 / (100 * _tree.epsilon(x) * self.lipschitz))
+        base = x * (1 - _tree.divide(compliance, inverse_curvature))
+        root = jnp.sqrt(compliance)
+        scaled, target = A * root, self.y - A @ base
+        if rows <= columns:
+            return base + root * (_solve_shifted(scaled @ scaled.T, target) @ scaled)
+        return base + root * _solve_shifted(scaled.T @ scaled, target @ scaled)
+
+    def step(self, state: _State, item: _Start) -> _State:
+        p = self.p
+        with full_precision():
+            x = self._least_squares(state.x, jnp.hypot(state.x, state.smoothing))
+            descended = x - (self.A @ x - self.y) @ self.A / self.lipschitz
+        slope = jnp.where(self.alpha > 0, self.alpha * p * jnp.abs(x) ** (p - 1), 0)
+        shrunk = jnp.sign(descended) * jnp.maximum(jnp.abs(descended) - slope / self.lipschitz, 0)
+        x = jnp.where(state.smoothing > 0, x, shrunk + 0.0)
+        # No local minimum has a non-zero below this, where the penalty's curvature outweighs the fit's.
+        least = jnp.max((self.alpha * p * (1 - p)) ** (1 / (2 - p)))
+        faded = state.smoothing < jnp.maximum(0.1 * least, 1e-4 * _tree.largest(x))
+        change = jnp.max(_tree.divide(jnp.abs(x - state.x), jnp.abs(x) + 0.01 * _tree.largest(x)))
+        # An ill-conditioned support has a floor of rounding noise, at which steps stop shrinking.
+        in_noise = (change >= state.change) & (change < _accuracy(x) ** 0.5)
+        still = (state.smoothing == 0) & ((change <= _accuracy(x)) | in_noise | jnp.isnan(change))
+        return _State(
+            jnp.where(state.running, x, state.x),
+            jnp.where(faded, 0, _COOLING * state.smoothing),
+            jnp.where(state.smoothing == 0, change, jnp.inf),
+            state.steps + state.running.astype(jnp.int32),
+            state.running & ~still & (state.steps < _MAX_STEPS),
+        )
+
+    def review(self, state: _State, item: _Start) -> _State:
+        return state
+
+    def result(self, state: _State, item: _Start) -> tuple[jax.Array, jax.Array]:
+        return state.x, state.steps
+
+
+def _accuracy(x: jax.Array) -> float:
+    return max(100 * _tree.epsilon(x), 1e-11)
+
+
+def _solve_shifted(gram: jax.Array, target: jax.Array) -> jax.Array:
+    factor = jax.scipy.linalg.cho_factor(gram + jnp.eye(len(gram), dtype=gram.dtype))
+    return jax.scipy.linalg.cho_solve(factor, target)
+
+
+def _starts(random: np.random.Generator, count: int, rows: int, ranked: np.ndarray, scale: float) -> _Start:
+    """A mix of smoothed descents, random supports, and variations on the best points so far."""
+    columns = ranked.shape[1]
+    noise = scale * random.normal(size=(count, columns))
+    support = random.random((count, columns)).argsort(axis=1) < random.integers(1, min(rows, columns) + 1, (count, 1))
+    parents = ranked[((len(ranked) + 1) ** random.random(count) ** 2).astype(int) - 1]
+    varied = np.where(random.random(noise.shape) < 0.7, parents, 0) + 0.3 * noise * support
+    # Random supports cover a small problem, and are hopeless on a large one.
+    kind = random.choice(3, count, p=[0.2, 0.6, 0.2] if columns <= 32 else [0.3, 0, 0.7])
+    x = np.choose(kind[:, None], [noise, 3 * noise * support, varied])
+    smoothing = scale * np.choose(kind, [10 ** random.uniform(-1, 0.3, count), 0, 10 ** random.uniform(-2, -0.3, count)])
+    x[:2], smoothing[:2] = 0, (0, 3 * scale)  # zero itself, and the path from the least-norm solution
+    return _Start(x, smoothing)
+
+
+def sparse_recovery(A: ArrayLike, y: ArrayLike, alpha: float, p: float, key: jax.Array, *, max_starts: int = 8192) -> Minima:
+    """Local minima of `|Ax - y|^2 / 2 + alpha sum |x_i|^p` over all x, best first, with exact zeros.
+
+    It adds starts until the best value stops improving, and lists the best point of each sign pattern met.
+
+    Args:
+        A: The measurement matrix, (m, n), with at most 2^25 entries.
+        y: The measurements, (m,).
+        alpha: The penalty's weight, at least 0. For unit columns and noise of deviation s, about
+            `(3 s)^(2 - p)` separates signal from noise.
+        p: The exponent, in (0, 1]. 1 is the LASSO; about 0.5 recovers denser signals.
+        key: A random key.
+        max_starts: The budget.
+
+    >>> sparse_recovery([[1.0]], [0.3], 0.5, 1.0, jax.random.key(0)).points.tolist()
+    [[0.0]]
+    """
+    matrix, target = finite_array(A, "A", 2).astype(float), finite_array(y, "y", 1).astype(float)
+    rows, columns = matrix.shape
+    if len(target) != rows:
+        raise ValueError(f"y must have one entry for each of A's {rows} rows, got {len(target)}")
+    if matrix.size > MAX_ENTRIES:
+        raise ValueError(f"A has {matrix.size} entries, over the limit of {MAX_ENTRIES}")
+    if np.ndim(alpha) or not 0 <= alpha < np.inf:
+        raise ValueError(f"alpha must be a non-negative number, got {alpha!r}")
+    if np.ndim(p) or not 0 < p <= 1:
+        raise ValueError(f"p must be a number in (0, 1], got {p!r}")
+    check_between("max_starts", max_starts, low=0)
+    alpha, p, random, dtype = float(alpha), float(p), host_generator(key), jnp.result_type(float)
+
+    # In units where y and the columns have length 1, the data's scale cannot strain the floats.
+    lengths, height = np.linalg.norm(matrix, axis=0), np.linalg.norm(target) or 1.0
+    unit = height / np.where(lengths > 0, lengths, 1)
+    normalised = matrix * unit / height
+    fields = normalised, target / height, alpha * unit**p / height**2, p, max(np.linalg.norm(normalised, 2) ** 2, 1)
+    program = _Reweighting(*(jnp.asarray(field, dtype) for field in fields))
+    count = int(np.clip(_ROUND_WORK // (matrix.size * min(rows, columns)), 4, 512))
+    patience, evals = Patience(2 * count), 0
+    points, values, hits = np.zeros((1, columns)), np.array([np.inf]), np.zeros(1)
+    while not patience.over and patience.starts < max_starts:
+        starts = _starts(random, count, rows, points / unit, 2 / min(rows, columns) ** 0.5)
+        ends, steps = jax.device_get(engine.run(program, _Start(*(column.astype(dtype) for column in starts))))
+        ends, best, evals = np.where(lengths > 0, ends * unit, 0), values[0], evals + 2 * int(steps.sum())
+        reached = np.sum((ends @ matrix.T - target) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(ends) ** p, axis=1)
+        points, values, hits = _best_of_each_pattern(np.vstack([points, ends]), np.append(values, reached), np.append(hits, np.ones(count)))
+        patience.record(count, values[0] < best * (1 - 1e-6))
+    return Minima(
+        points=points.astype(dtype),
+        values=values.astype(dtype),
+        isolated=np.full(len(values), alpha > 0),
+        shares=hits / patience.starts,
+        starts=patience.starts,
+        evals=evals,
+        complete=patience.over,
+    )
+
+
+def _best_of_each_pattern(points: np.ndarray, values: np.ndarray, hits: np.ndarray) -> tuple[np.ndarray, ...]:
+    order = np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
+    first, pattern = distinct_rows(np.sign(points[order]).astype(np.int8))
+    return points[order[first]], values[order[first]], np.bincount(pattern, hits[order])
+
+
+def sparse_family(A: ArrayLike, y: ArrayLike | None = None, bound: float = 2.0) -> Family:
+    """Sparse recovery as a family for `train_prox`, with starts in `[-bound, bound]^n`.
+
+    A task is `{"alpha", "p"}`, uniform in [0, 1] and [0.2, 0.5]. If `y` is None the task also holds `"y"`,
+    the measurement of a random signal with about m / 2 non-zeros.
+    """
+    matrix = finite_array(A, "A", 2)
+    rows, columns = matrix.shape
+    fixed = None if y is None else finite_array(y, "y", 1)
+    if fixed is not None and len(fixed) != rows:
+        raise ValueError(f"y must have one entry for each of A's {rows} rows, got {len(fixed)}")
+
+    def sample_task(key: jax.Array) -> dict[str, jax.Array]:
+        weight, exponent, support, entries = jax.random.split(key, 4)
+        task = {"alpha": jax.random.uniform(weight), "p": jax.random.uniform(exponent, minval=0.2, maxval=0.5)}
+        signal = jax.random.uniform(entries, (columns,), minval=-bound, maxval=bound)
+        signal *= jax.random.bernoulli(support, rows / 2 / columns, (columns,))
+        return task if fixed is not None else {**task, "y": matrix @ signal}
+
+    def objective(x: jax.Array, task: dict[str, jax.Array]) -> jax.Array:
+        # The penalty's slope is unbounded at 0, which no gradient method can follow, so round off its tip.
+        fit = sparse_objective(x, matrix, task.get("y", fixed), 0, 1)  # type: ignore[arg-type]
+        return fit + task["alpha"] * jnp.sum((x**2 + _TIP**2) ** (task["p"] / 2) - _TIP ** task["p"])
+
+    return Family(objective, Box(np.full(columns, -bound), bound), sample_task, name="sparse recovery")
