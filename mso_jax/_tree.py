@@ -34,9 +34,15 @@ def total(terms: Tree) -> jax.Array:
 
 
 def dot(a: Tree, b: Tree) -> jax.Array:
-    # A sum of products fuses with its neighbours and never drops to TF32, unlike `vdot`.
     dtype = scalar_dtype(a)
-    return total(jax.tree.map(lambda x, y: jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(y, dtype)), a, b))
+
+    def leaf(x: jax.Array, y: jax.Array) -> jax.Array:
+        # Of the two ways to write each case, these are the ones that XLA's CPU backend runs fast.
+        if x is y:
+            return jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(x, dtype))
+        return jnp.vdot(jnp.asarray(x, dtype), jnp.asarray(y, dtype), precision="highest")
+
+    return total(jax.tree.map(leaf, a, b))
 
 
 def norm(tree: Tree) -> jax.Array:

@@ -75,7 +75,7 @@ def _count(items: Tree) -> int:
 def _run_share(program: LaneProgram, items: Tree, first: Any, stride: int, together: bool) -> Tree:
     """Runs items `first`, `first + stride` and so on; the last item stands in for any past the end."""
     count = -(-_count(items) // stride)
-    lanes = Lanes(program, items, count, together)
+    lanes = Lanes(program, items, count, together, own_core=stride > 1)
     leaves = jax.tree.leaves(items)
 
     def fetch(positions: Any) -> Columns:

@@ -38,6 +38,7 @@ class Plan(NamedTuple):
 
 
 _CACHE_BYTES = 192 * 1024  # a block's state, so that it and its temporaries stay in L2
+_SHARED_CACHE_BYTES = 12 * 1024**2
 _ACCELERATOR_BYTES = 512 * 1024**2
 _MAX_CPU_WIDTH = 1008  # columns 4,096 bytes apart would compete for the same cache sets
 _MATMUL_WIDTH = 256
@@ -57,34 +58,37 @@ def _shared_matrix_bytes(step: core.ClosedJaxpr) -> int:
     return _bytes([var.aval for var in step.jaxpr.constvars if len(var.aval.shape) > 1])  # type: ignore[attr-defined]
 
 
-def _plan(count: int, state: Tree, step: core.ClosedJaxpr) -> Plan:
-    leaves = jax.tree.leaves(state)
-    scalars, lane_bytes = _tree.size(leaves), _bytes(leaves)
-    shared_bytes = _shared_matrix_bytes(step)
-    cheap = scalars <= 32 and shared_bytes <= 1024
+def _plan(count: int, state: Tree, step: core.ClosedJaxpr, own_core: bool) -> Plan:
+    scalars, lane_bytes = _tree.size(state), _bytes(state)
     # Each scalar costs compile time, which only a large batch repays.
-    on_scalars = all(map(scalarize.is_small, leaves)) and scalars <= min(_MAX_SCALARS, 32 + count // 256)
+    on_scalars = scalars <= min(_MAX_SCALARS, 32 + count // 256) and scalarize.is_all_small(step.jaxpr)
+    # A method with much state for few variables takes few steps, so its lanes must be refilled often.
+    round_steps = 5 if on_scalars and scalars > 32 else 31
     if jax.default_backend() != "cpu":
-        return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), 31 if cheap else 5, on_scalars)
+        return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), round_steps, on_scalars)
+    if on_scalars or own_core:
+        width = min(_MAX_CPU_WIDTH, _CACHE_BYTES // lane_bytes)
+    else:
+        width = _SHARED_CACHE_BYTES // lane_bytes  # XLA spreads only large arrays over the cores
     # Lanes that share a matrix go together, so that it is read once for all of them.
-    width = max(_CACHE_BYTES // lane_bytes, min(_MATMUL_WIDTH, 4 * shared_bytes // lane_bytes))
-    width = min(_MAX_CPU_WIDTH, width - width % 16 or width) if width > 2 else 1
+    width = max(width, min(_MATMUL_WIDTH, 16 * _shared_matrix_bytes(step) // lane_bytes))
+    width = width - width % 16 or width
+    if width <= 1 or (on_scalars and count < 8):  # XLA compiles a lone lane of scalars into one kernel
+        return Plan(1, 31, on_scalars)
     # A few widths more do not repay the compile time of refilling.
-    if width > 1 and count <= 4 * width:
-        width = count
-    return Plan(width, 31 if cheap else 5, on_scalars)
+    return Plan(count if count <= (4 if on_scalars else 2) * width else width, round_steps, on_scalars)
 
 
 class Lanes:
     """The functions of a `LaneProgram`, on columns."""
 
-    def __init__(self, program: LaneProgram, items: Tree, count: int, together: bool) -> None:
+    def __init__(self, program: LaneProgram, items: Tree, count: int, together: bool, own_core: bool) -> None:
         item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), items)
         init, state = jax.make_jaxpr(program.init, return_shape=True)(item)
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
         step = jax.make_jaxpr(program.step)(state, item)
         result, outputs = jax.make_jaxpr(program.result, return_shape=True)(state, item)
-        self.plan = _plan(count, state, step)
+        self.plan = _plan(count, state, step, own_core)
         if together:
             self.plan = self.plan._replace(width=count)
         self.outputs = outputs

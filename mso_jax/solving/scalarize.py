@@ -39,6 +39,13 @@ def is_small(aval: Any) -> bool:
     return isinstance(getattr(aval, "dtype", None), np.dtype) and 0 < math.prod(aval.shape) <= MAX_ELEMENTS
 
 
+def is_all_small(jaxpr: core.Jaxpr) -> bool:
+    """Whether every array in a program is small. Crossing to large ones and back costs more than it gains."""
+    variables = (*jaxpr.invars, *jaxpr.constvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
+    sizes = (math.prod(getattr(var.aval, "shape", ())) for var in variables)
+    return max(sizes, default=0) <= MAX_ELEMENTS and all(map(is_all_small, core.subjaxprs(jaxpr)))
+
+
 def _grid(scalars: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     grid = np.empty(len(scalars), object)
     for position, scalar in enumerate(scalars):

@@ -1,0 +1,31 @@
+"""`python -m benchmarks [NAME ...]` prints Markdown tables. With no name it runs the headline ones."""
+
+import argparse
+import importlib
+
+from benchmarks.timing import machine
+
+HEADLINE = ["batches.headline", "batches.sizes", "learning.conic"]
+OTHERS = [
+    "evaluations.auto_eg",
+    "evaluations.matrix_games",
+    "peers.libraries",
+    "peers.noise",
+    "peers.gan",
+    "searches.minima",
+    "niching.simple",
+    "niching.compositions",
+    "applications.exactness",
+    "applications.recovery",
+    "learning.families",
+]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"all, or any of: {', '.join(HEADLINE + OTHERS)}")
+names = parser.parse_args().names or HEADLINE
+if unknown := set(names) - {"all", *HEADLINE, *OTHERS}:
+    parser.error(f"unknown benchmark: {', '.join(unknown)}")
+print(machine())
+for name in HEADLINE + OTHERS if "all" in names else names:
+    module, function = name.split(".")
+    getattr(importlib.import_module(f"benchmarks.{module}"), function)()

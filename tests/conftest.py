@@ -1,0 +1,33 @@
+import os
+import pathlib
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "MSO_JAX_DATA" not in os.environ:
+        pytest.skip("MSO_JAX_DATA does not name a folder of real data")
+    return pathlib.Path(os.environ["MSO_JAX_DATA"])

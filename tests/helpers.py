@@ -1,0 +1,38 @@
+import jax
+import jax.numpy as jnp
+import optax
+
+import mso_jax as mso
+
+# A new method is a new row. Each is (factory, keyword arguments) for an F with L near 1.
+METHODS = {
+    "gda": (mso.gda, {"step_size": 0.3}),
+    "extragradient": (mso.extragradient, {"step_size": 0.5}),
+    "eg_plus": (mso.eg_plus, {"step_size": 0.6, "update_size": 0.3}),
+    "adaptive_eg_plus": (mso.adaptive_eg_plus, {"step_size": 0.6, "rho": -0.1, "relaxation": 1.2}),
+    "n_step_eg": (mso.n_step_eg, {"step_sizes": (0.3, 0.2, 0.4), "rho": -0.1, "relaxation": 1.2}),
+    "mdeg": (mso.mdeg, {"step_size": 0.3, "rho": -0.05, "relaxation": 1.2}),
+    "proximal_eg": (mso.proximal_eg, {"step_size": 0.7, "rho": -0.1, "relaxation": 1.2}),
+    "auto_eg": (mso.auto_eg, {}),
+}
+
+
+def build(name, **extra):
+    factory, settings = METHODS[name]
+    return factory(**{**settings, **extra})
+
+
+def run(tx, F, z, updates, after=lambda z: z):
+    """The ordinary optax loop under `scan`: the evaluated points, the last parameters and the last state."""
+
+    def step(carry, _):
+        z, state = carry
+        change, state = tx.update(F(z), state, z)
+        return (after(optax.apply_updates(z, change)), state), z
+
+    (z, state), points = jax.lax.scan(step, (z, tx.init(z)), length=updates)
+    return points, z, state
+
+
+def rotation(z):
+    return jnp.stack([z[1], -z[0]])

@@ -1,0 +1,95 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mso_jax as mso
+from benchmarks import truths
+from mso_jax.apps import max_cut, max_cut_family, sparse_family, sparse_recovery
+from mso_jax.apps.sparse import sparse_objective
+
+
+@pytest.mark.parametrize(("y", "expected"), [(0.3, 0), (2.0, 1.5), (-2.0, -1.5)])
+def test_p_equal_to_one_is_soft_thresholding(y, expected, key):
+    found = sparse_recovery([[1]], [y], 0.5, 1, key)
+    assert found.points.ravel().tolist() == pytest.approx([expected], rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("p", [0.2, 0.5, 0.99])
+def test_gradients_are_finite_at_zero(p):
+    gradients = jax.grad(sparse_objective, (0, 3, 4))(jnp.array([0.0, 1]), jnp.eye(2), jnp.ones(2), 0.5, p)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def test_global_minimum_of_small_tasks(key, dtype):
+    random = np.random.default_rng(1)
+    for _ in range(15):
+        A, y, alpha, p = task = truths.random_sparse_task(random)
+        found = sparse_recovery(*task, key)
+        assert found.values[0] == pytest.approx(truths.sparse_global_minimum(*task), rel=1e-5)
+        assert (np.diff(found.values) >= 0).all() and np.count_nonzero(found.points, axis=1).max() <= 4
+        slopes = (found.points @ A.T - y) @ A * found.points + alpha * p * np.abs(found.points) ** p
+        assert np.abs(slopes).max() < 2e-3
+
+
+@pytest.mark.parametrize(("rows", "columns", "count", "scale"), [(64, 256, 18, 1), (64, 256, 10, 1e5), (50, 20, 5, 1)])
+def test_recovers_the_support(rows, columns, count, scale, key):
+    random = np.random.default_rng(0)
+    A, signal = random.normal(size=(rows, columns)) / rows**0.5, np.zeros(columns)
+    signal[:count] = scale * random.choice([-1, 1], count) * random.uniform(0.2, 2, count)
+    y = A @ signal + 1e-3 * scale * random.normal(size=rows)
+    best = sparse_recovery(A, y, (3e-3 * scale) ** 1.5, 0.5, key).points[0]
+    np.testing.assert_array_equal(best != 0, signal != 0)
+    np.testing.assert_allclose(best, signal, atol=0.01 * scale)
+
+
+def test_degenerate_sparse_tasks(key):
+    assert not sparse_recovery(np.ones((2, 3)), [0, 0], 0.1, 0.5, key).points[0].any()
+    assert sparse_recovery([[1, 0]], [5], 0.1, 0.5, key).points[0, 1] == 0
+    assert sparse_recovery([[1, 2], [3, 4]], [5, 11], 0, 0.5, key).points[0] == pytest.approx([1, 2], abs=1e-3)
+
+
+def test_five_cycle(key):
+    ring = np.roll(np.eye(5, dtype=int), 1, axis=0)
+    found = max_cut(ring + ring.T, key)
+    assert found.values.tolist() == [4] * 5 and set(map(tuple, found.points)) == truths.best_cuts(ring + ring.T)
+
+
+@pytest.mark.parametrize("size", [1, 2, 8, 13])
+def test_every_best_cut(size, key):
+    random = np.random.default_rng(size)
+    for weights in [truths.random_graph(random, size) for _ in range(8)] + [1 - np.eye(size), -np.ones((size, size))]:
+        assert set(map(tuple, max_cut(weights, key).points)) == truths.best_cuts(weights - np.diag(np.diag(weights)))
+
+
+def test_a_planted_cut_in_a_larger_graph(key):
+    random = np.random.default_rng(0)
+    sides = np.append(1, random.choice([-1, 1], 119))
+    weights = np.triu(random.random((120, 120)) < 0.1, 1) * -np.outer(sides, sides)
+    assert max_cut(weights + weights.T, key).points.tolist() == [sides.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        (lambda key: max_cut(np.triu(np.ones((3, 3))), key), "symmetric"),
+        (lambda key: max_cut(np.ones((2, 3)), key), "symmetric"),
+        (lambda key: max_cut([[0, np.nan], [np.nan, 0]], key), "NaN"),
+        (lambda key: max_cut(np.broadcast_to(0, (10**5, 10**5)), key), "limit"),
+        (lambda key: sparse_recovery(np.eye(2), [1], 0.1, 0.5, key), "y must"),
+        (lambda key: sparse_recovery(np.eye(2), [1, 1], -1, 0.5, key), "alpha"),
+        (lambda key: sparse_recovery(np.eye(2), [1, 1], 0.1, 2, key), "p must"),
+    ],
+)
+def test_bad_arguments_are_named(call, names, key):
+    with pytest.raises(ValueError, match=names):
+        call(key)
+
+
+@pytest.mark.parametrize("family", [max_cut_family(5), sparse_family(np.random.default_rng(0).normal(size=(2, 4)))], ids=["cut", "sparse"])
+def test_families_train_and_reach_the_best_minimum(family, key):
+    prox = mso.train_prox(family, key, steps=300, width=32, blocks=2, batch_tasks=16, rollout_steps=2, progress=False)
+    task = family.sample_task(jax.random.key(5))
+    exact = mso.find_minima(family.objective, family.domain, key, (task,), embed=family.embed)
+    assert prox.losses[-50:].mean() < prox.losses[:10].mean()
+    assert prox.find_minima(task, key).values[0] == pytest.approx(exact.values[0], abs=1e-3)

@@ -1,0 +1,91 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.optimize import linprog
+
+import mso_jax as mso
+from mso_jax import domains
+from tests.helpers import METHODS, build
+
+DOMAINS = [mso.Box([-1, 0, 2], [1, 0.5, 2]), mso.Ball(3, 2.0, [1, 0, 0]), mso.Simplex(3), mso.Sphere(3, 0.5), mso.Simplex((2, 3))]
+
+
+@pytest.mark.parametrize("domain", DOMAINS, ids=repr)
+def test_projection_is_nearest_and_tangent_is_its_derivative(domain, key, x64):
+    inside, outside = domain.sample(key, 2000), 2 * jax.random.normal(key, (50, *domain.shape))
+    np.testing.assert_allclose(jax.vmap(domain.project)(inside), inside, atol=1e-12)
+    projected = jax.vmap(domain.project)(outside)
+    distances = lambda points: np.linalg.norm((points - outside[:, None]).reshape(50, -1, outside[0].size), axis=2)
+    assert (distances(projected[:, None]) <= distances(inside[None]) + 1e-12).all()
+    fields = jax.random.normal(jax.random.key(1), outside.shape)
+    by_differences = (projected - jax.vmap(domain.project)(projected - 1e-7 * fields)) / 1e-7
+    np.testing.assert_allclose(jax.vmap(domain.tangent)(projected, fields), by_differences, atol=1e-4)
+
+
+def test_samples_are_uniform(key):
+    assert np.mean(np.linalg.norm(mso.Ball(3).sample(key, 20_000), axis=1) < 0.5) == pytest.approx(1 / 8, abs=0.01)
+    assert np.mean(mso.Simplex(3).sample(key, 20_000)[:, 0] > 0.5) == pytest.approx(1 / 4, abs=0.01)
+    assert np.mean(mso.Sphere(3).sample(key, 20_000)[:, 0] > 0.5) == pytest.approx(1 / 4, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: mso.Box(1, 0), "lower must not exceed upper"),
+        (lambda: mso.Box([0, 0], [1, 1, 1]), "matching shapes"),
+        (lambda: mso.Box(np.nan, 1), "lower"),
+        (lambda: mso.Simplex(0), "n must"),
+        (lambda: mso.Ball(2, radius=-1), "radius"),
+        (lambda: mso.Box(0, np.inf).sample(jax.random.key(0)), "bounded"),
+    ],
+)
+def test_bad_domains_are_named(make, names):
+    with pytest.raises(ValueError, match=names):
+        make()
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_f_is_never_evaluated_outside(name):
+    solved = mso.solve(lambda x: 1 - 1 / x, 10.0, build(name), domain=mso.Box(0.01, 10), history=True, max_evals=2000)
+    assert solved.converged and solved.value == pytest.approx(1, abs=1e-4)
+    assert np.nanmin(solved.history.points) >= np.float32(0.01) and np.nanmax(solved.history.points) <= 10
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_domain_acts_the_same_on_the_method_and_on_solve(name):
+    domain = {"ball": mso.Ball(2), "free": None, "mix": (mso.Simplex(3), mso.Box(0, np.inf))}
+    target = {"ball": jnp.array([3.0, 4]), "free": jnp.array(7.0), "mix": (jnp.array([2.0, 1.5, -1]), jnp.array([-1.0, 2]))}
+    F, start = (lambda z: optax.tree.sub(z, target)), optax.tree.ones_like(target)
+    given = mso.solve(F, start, build(name), domain=domain)
+    chex.assert_trees_all_equal(given, mso.solve(F, start, optax.chain(optax.identity(), build(name, domain=domain))))
+    assert given.converged
+    chex.assert_trees_all_close(given.value, domains.project(domain, target), atol=1e-4)
+
+
+def test_optax_methods_are_projected_too():
+    assert mso.solve(lambda z: z - 5, 0.0, optax.sgd(0.1), domain=mso.Box(-1, 1)).value == 1
+
+
+@pytest.mark.parametrize("method", [None, mso.extragradient(0.05)], ids=["default", "eg"])
+def test_rayleigh_quotient_on_the_sphere(method, key):
+    solved = mso.solve_batch(lambda x: 2 * jnp.arange(1, 4) * x, mso.Sphere(3).sample(key, 200), method, domain=mso.Sphere(3))
+    assert solved.converged.all()
+    np.testing.assert_allclose(np.abs(solved.value), np.tile([1, 0, 0], (200, 1)), atol=1e-4)
+
+
+def test_a_tiny_f_on_a_box():
+    solved = mso.solve(lambda z: 1e-8 * (z - jnp.array([0.3, 2])), [0.9, 0.1], domain=mso.Box(0, 1))
+    np.testing.assert_allclose(solved.value, [0.3, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("n", "m"), [(3, 2), (20, 30), (200, 300)])
+def test_matrix_games_agree_with_linprog(n, m, x64):
+    A = np.random.default_rng(n).normal(size=(n, m))
+    F, domain = mso.saddle_operator(lambda x, y: x @ A @ y), (mso.Simplex(n), mso.Simplex(m))
+    x, y = mso.solve(F, (np.ones(n) / n, np.ones(m) / m), domain=domain).value
+    exact = linprog([0] * n + [1], np.c_[A.T, -np.ones(m)], np.zeros(m), [[1] * n + [0]], [1], [(0, None)] * n + [(None, None)])
+    assert (x @ A).max() - (A @ y).min() <= 1e-6
+    assert x @ A @ y == pytest.approx(exact.fun, abs=1e-6)

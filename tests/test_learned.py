@@ -1,0 +1,181 @@
+import dataclasses
+import json
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import mso_jax as mso
+from mso_jax.learned import storage, tasks, training
+from mso_jax.problems.conics import conic_test_tasks
+
+SMALL = {"width": 32, "blocks": 2, "batch_tasks": 32, "rollout_steps": 2, "progress": False}
+TINY = {**SMALL, "steps": 30, "width": 16, "blocks": 1, "rollout_steps": 1}
+
+# Two minima, at +-task.
+WELLS = mso.Family(
+    lambda x, task: (x**2 - task**2) ** 2,
+    mso.Box(-2, 2),
+    lambda key: jax.random.uniform(key, minval=0.7, maxval=1.5),
+    name="wells",
+)
+
+
+@pytest.fixture(scope="module")
+def prox():
+    return mso.train_prox(WELLS, jax.random.key(0), steps=500, **SMALL)
+
+
+def test_finds_both_minima_of_an_unseen_task(prox, key):
+    np.testing.assert_allclose(np.sort(prox.find_minima(1.234, key).points), [-1.234, 1.234], rtol=1e-6)
+    rough = prox.find_minima(1.234, key, polish=False)
+    np.testing.assert_allclose(np.sort(rough.points[:2]), [-1.234, 1.234], atol=0.03)
+    assert rough.shares[:2].sum() > 0.95
+
+
+def test_rollout_is_a_scan_under_jit_and_vmap(prox, key):
+    starts, batch = WELLS.domain.sample(key, 3000), jnp.array([0.8, 1.4])
+    mapped = jax.jit(jax.vmap(lambda prox, task: prox.rollout(starts, task, steps=3), (None, 0)))(prox, batch)
+    path = prox.trajectory(starts, 1.4, steps=3)
+    np.testing.assert_allclose(mapped[1], path[:, 3], atol=1e-4)
+    np.testing.assert_allclose(prox.rollout(starts[:7], 1.4, steps=1), path[:7, 1], atol=1e-5)
+    np.testing.assert_array_equal(prox.rollout(starts, 1.4, steps=0), starts)
+    assert "scan" in str(jax.make_jaxpr(prox.rollout)(starts[:7], 1.4))
+
+
+def test_soft_thresholding(key):
+    family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
+    prox, x = mso.train_prox(family, key, 2.0, steps=600, **SMALL), family.domain.sample(jax.random.key(1), 2000)
+    assert np.mean((prox.rollout(x, jnp.zeros(1), 1) - np.sign(x) * np.maximum(np.abs(x) - 0.5, 0)) ** 2) <= 1e-3
+
+
+def test_error_bound_on_a_weakly_convex_family(key):
+    weight, weakness = 3.0, 1.0
+    family = mso.Family(lambda x, t: jnp.cos(x - t), mso.Box(-4, 4), lambda key: jax.random.uniform(key, maxval=2))
+    prox = mso.train_prox(family, key, weight, steps=300, **SMALL)
+    random = np.random.default_rng(0)
+    x, t = random.uniform(-4, 4, 2000), random.uniform(0, 2, 2000)
+    exact = x
+    for _ in range(60):
+        exact = np.clip(x + np.sin(exact - t) / weight, -4, 4)  # a contraction, as weight > weakness
+    learned = np.asarray(jax.vmap(lambda x, t: prox.rollout(x[None], t, 1)[0])(x, t), float)
+    loss = lambda y: np.mean(np.cos(y - t) + weight / 2 * (y - x) ** 2)
+    assert np.mean((learned - exact) ** 2) <= 2 * (loss(learned) - loss(exact)) / (weight - weakness) < 1e-3
+
+
+def test_conics_at_reduced_size(key):
+    family = mso.problems.conic()
+    prox, starts = mso.train_prox(family, key, steps=1500, **SMALL), family.domain.sample(key, 512)
+    values = [jax.vmap(family.objective, (0, None))(prox.rollout(starts, task), task) for task in conic_test_tasks()[:32]]
+    assert np.mean(np.array(values) < 0.1) > 0.75
+
+
+def test_default_weight_follows_the_scale_of_the_objective(key):
+    scaled = dataclasses.replace(WELLS, objective=lambda x, task: 1024 * WELLS.objective(x, task))
+    plain, steep = (mso.train_prox(family, key, **TINY) for family in (WELLS, scaled))
+    assert steep.proximal_weight == pytest.approx(1024 * plain.proximal_weight)
+    chex.assert_trees_all_close(plain.weights, steep.weights, atol=1e-2)
+
+
+def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
+    def sample_task(key):
+        seen = jax.random.uniform(key, (2,))
+        return {"seen": seen, "answer": 1 - seen}
+
+    objective = lambda x, task: jnp.sum((x["a"] - task["answer"]) ** 2) + x["b"][0]
+    family = mso.Family(objective, {"a": mso.Box([0, 0], [1, 1]), "b": mso.Simplex(2)}, sample_task, observe=lambda t: t["seen"])
+    prox, task = mso.train_prox(family, key, steps=300, **SMALL), sample_task(jax.random.key(3))
+    guess, polished = prox.find_minima(task["seen"], key), prox.find_minima(task, key)
+    np.testing.assert_allclose(guess.points["a"][0], task["answer"], atol=0.03)
+    np.testing.assert_allclose(np.hstack([polished.points["a"], polished.points["b"]]), [[*task["answer"], 0, 1]], atol=1e-5)
+
+
+def test_gol_imitates_gradient_steps(key):
+    family = mso.Family(lambda x, t: (x - t) ** 2 / 2, mso.Box(-1, 1), jax.random.uniform)
+    gol, x = mso.train_gol(family, key, 0.1, steps=300, **SMALL), np.linspace(-1, 1, 9)
+    np.testing.assert_allclose(gol.rollout(x, 0.5, 1), 0.5 + 0.9**10 * (x - 0.5), atol=0.02)
+
+
+def test_save_and_load(prox, tmp_path):
+    prox.save(tmp_path / "new folder" / "wells.mso")
+    loaded = mso.load_prox(tmp_path / "new folder" / "wells.mso", WELLS)
+    chex.assert_trees_all_equal(loaded, prox)
+    np.testing.assert_array_equal(loaded.rollout([0.5], 1.0), prox.rollout([0.5], 1.0))
+
+
+def test_a_failed_save_keeps_the_old_file(prox, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space left")
+
+    (path := tmp_path / "model").write_bytes(b"old")
+    monkeypatch.setattr(storage.os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        prox.save(path)
+    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_bad_files_say_what_is_wrong(prox, tmp_path):
+    prox.save(path := tmp_path / "model")
+    for change in ({"name": "other"}, {"domain": mso.Box(-3, 3)}, {"domain": mso.Simplex(2)}, {"sample_task": lambda _: jnp.ones(2)}):
+        with pytest.raises(ValueError, match="another family"):
+            mso.load_prox(path, dataclasses.replace(WELLS, **change))
+    whole = path.read_bytes()
+    newer = safetensors.numpy.save({"x": np.ones(1)}, {"mso_jax": json.dumps({"format": 99})})
+    foreign = safetensors.numpy.save({"x": np.ones(1)})
+    for content, message in [(whole[:-9], "truncated"), (b"", "truncated"), (newer, "newer"), (foreign, "not an mso_jax model")]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            mso.load_prox(path, WELLS)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "POOL_BYTES", 256)
+    options = {**TINY, "tasks": np.linspace(0.7, 1.5, 100).tolist() if streamed else None}
+    unbroken, real = mso.train_prox(WELLS, key, **options), training.train_until
+
+    def interrupted(recipe, mesh, state, *rest):
+        if state.step > 3:
+            raise KeyboardInterrupt
+        return real(recipe, mesh, state, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training, "train_until", interrupted)
+        mso.train_prox(WELLS, key, checkpoint=tmp_path / "run", **options)
+    assert 3 < len(mso.load_prox(tmp_path / "run", WELLS).losses) < 30
+    with pytest.raises(ValueError, match="key differs"):
+        mso.train_prox(WELLS, jax.random.key(1), checkpoint=tmp_path / "run", **options)
+    chex.assert_trees_all_equal(mso.train_prox(WELLS, key, checkpoint=tmp_path / "run", **options), unbroken)
+
+
+def test_a_non_finite_loss_keeps_the_last_good_state(key, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "POOL_BYTES", 1)
+    dataset = np.ones(64)
+    dataset[np.random.default_rng(0).permutation(64)[32:]] = np.nan  # the second piece
+    with pytest.raises(mso.TrainingError, match="not finite at step 8") as caught:
+        mso.train_prox(WELLS, key, tasks=dataset.tolist(), checkpoint=tmp_path / "run", **TINY)
+    chex.assert_tree_all_finite(caught.value.prox)
+    chex.assert_trees_all_equal(mso.load_prox(tmp_path / "run", WELLS), caught.value.prox)
+
+
+def test_an_objective_that_is_partly_undefined_trains_with_a_warning(key):
+    family = dataclasses.replace(WELLS, objective=lambda x, task: (jnp.log(x + 1) - task / 2) ** 2)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        chex.assert_tree_all_finite(mso.train_prox(family, key, tasks=jnp.linspace(0.7, 1.5, 9), **TINY))
+
+
+def test_bad_arguments_are_named(prox, key):
+    for call, names in [
+        (lambda: prox.rollout(1.0, 1.0), "x0"),
+        (lambda: prox.rollout([1.0], [1.0, 2.0]), "task"),
+        (lambda: prox.rollout([1.0], 1.0, steps=-1), "steps"),
+        (lambda: mso.train_prox(WELLS, key, -1.0), "proximal_weight"),
+        (lambda: mso.train_prox(WELLS, key, steps=0), "steps"),
+        (lambda: mso.train_prox(dataclasses.replace(WELLS, sample_task=None), key), "tasks="),
+        (lambda: mso.train_prox(dataclasses.replace(WELLS, objective=lambda x, t: x * jnp.ones(2)), key), "objective must"),
+    ]:
+        with pytest.raises(ValueError, match=names):
+            call()

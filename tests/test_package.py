@@ -1,0 +1,90 @@
+"""The package as a whole: imports, figures, the command and the documentation's examples."""
+
+import ast
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mso_jax as mso
+from mso_jax import cli, plot
+from tests.helpers import rotation
+
+ROOT = pathlib.Path(__file__).parents[1]
+LAYERS = ["cli", "commands", "demo", "plot", "apps", "problems", "learned", "search", "solving", "minmax", "domains"]
+
+
+def test_imports_point_down():
+    for path in (ROOT / "mso_jax").rglob("*.py"):
+        own = path.relative_to(ROOT / "mso_jax").parts[0].removesuffix(".py")
+        if own == "__init__":
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("mso_jax"):
+                for layer in {f"{node.module}.{alias.name}".split(".")[1] for alias in node.names} & set(LAYERS):
+                    assert own in LAYERS and LAYERS.index(own) <= LAYERS.index(layer), f"{path} imports {layer}"
+
+
+def test_import_is_light_and_changes_no_setting():
+    script = """
+import sys, jax, optax
+settings, modules = dict(jax.config.values), set(sys.modules)
+import mso_jax
+assert settings == dict(jax.config.values)
+assert {name.split(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names <= {"mso_jax", "jax"}
+assert not jax._src.xla_bridge.backends_are_initialized()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+def test_every_public_name_resolves_and_is_documented():
+    assert all(getattr(mso, name).__doc__ for name in mso.__all__)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert cli.main(["demo"]) == 1
+    assert 'pip install ".[plot]"' in capsys.readouterr().err
+
+
+def test_demo(tmp_path, capsys):
+    assert cli.main(["demo", "--out", str(tmp_path / "demo.png"), "--starts", "100", "--steps", "20"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"\nmdeg( +100% +\(\d+\)){3}", output) and re.search(r"\nn_step_eg +100%", output)
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plots_draw_their_data_and_keep_labels_as_text(key, tmp_path):
+    figure, axes = plot.figure(1, 3)
+    solved = mso.solve_batch(rotation, jnp.eye(2), mso.mdeg(0.5), max_evals=50, history=True)
+    found = mso.find_minima(jnp.sin, mso.Box(10, 30), key)
+    np.testing.assert_allclose(plot.landscape(jnp.sin, mso.Box(10, 30), found, ax=axes[0, 0]).collections[0].get_offsets()[:, 1], -1)
+    np.testing.assert_array_equal(plot.residuals({r"_$\bad{$": solved}, axes[0, 1]).lines[1].get_ydata(), solved.history.residuals[1])
+    assert axes[0, 1].get_legend().get_texts()[0].get_text() == r"_$\bad{$"
+    assert len(plot.trajectories(rotation, mso.Box([-1, -1], [1, 1]), solved, ax=axes[0, 2]).lines) == 2
+    figure.savefig(tmp_path / "plots.png")
+    with pytest.raises(ValueError, match="history=True"):
+        plot.residuals(mso.solve(rotation, [1, 1]))
+
+
+def test_gan_example_trains(key):
+    from examples import gan
+
+    train = gan.trainer(gan.METHODS["ExtraAdam"], 1000)
+    radius = lambda rate: np.linalg.norm(train(key, rate), axis=1).mean()
+    assert abs(radius(3e-3) - 2) < 0.5 < abs(radius(1e-9) - 2)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_documented_examples_run(page, tmp_path, monkeypatch):
+    """A page's `python` blocks run in order, with their own assertions. Blocks marked `py` need files or hosts."""
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, namespace)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
