@@ -31,7 +31,14 @@ def recovery(trials=20, noise=1e-3, out="docs/images/sparse_recovery.png"):
     """The LASSO is tuned by an oracle: it succeeds if any point of its path has the true support on top."""
     from sklearn.linear_model import lars_path
 
-    table(f"Exact-support recovery at 64x256, {trials} trials", "non-zeros", "sparse_recovery", "LASSO", "time", "LASSO time")
+    table(
+        f"Exact-support recovery at 64x256, {trials} trials",
+        "non-zeros",
+        "sparse_recovery",
+        "LASSO",
+        "time",
+        "LASSO time",
+    )
     random, counts, shares = np.random.default_rng(0), range(8, 37, 4), []
     for count in counts:
         runs = []
@@ -46,7 +53,9 @@ def recovery(trials=20, noise=1e-3, out="docs/images/sparse_recovery.png"):
             with warnings.catch_warnings(action="ignore"):
                 path = lars_path(A, y, method="lasso")[2].T
             on_top = any(set(np.argsort(-np.abs(x))[:count]) == set(support) and x[support].all() for x in path)
-            runs.append((set(np.flatnonzero(found)) == set(support), on_top, middle - began, time.perf_counter() - middle))
+            runs.append(
+                (set(np.flatnonzero(found)) == set(support), on_top, middle - began, time.perf_counter() - middle)
+            )
         shares.append(np.mean(runs, 0)[:2])
         row(count, *shares[-1], *map(duration, np.median(runs, 0)[2:]))
     figure, axes = plot.figure(1, 1, size=4.5)

@@ -13,7 +13,13 @@ HEADER = ("plain", "mso_jax", "speed-up", "first call, plain", "first call, mso_
 
 
 def cells(plain, ours):
-    return duration(plain.run), duration(ours.run), f"{plain.run / ours.run:.2f}x", duration(plain.first), duration(ours.first)
+    return (
+        duration(plain.run),
+        duration(ours.run),
+        f"{plain.run / ours.run:.2f}x",
+        duration(plain.first),
+        duration(ours.first),
+    )
 
 
 def coupled_forsaken(z):
@@ -67,9 +73,14 @@ def sizes():
     table("MDEG, both under jit", "problem", "variables", "starts", *HEADER)
     forsaken = mso.problems.forsaken()
     cases = [("Forsaken", forsaken.operator, 2, count) for count in (1, 3, 30, 1000, 10_000, 10**6)]
-    cases += [("Forsaken copies", coupled_forsaken, *size) for size in ((4, 1), (8, 10_000), (100, 1), (100, 10), (100, 1000))]
+    cases += [
+        ("Forsaken copies", coupled_forsaken, *size) for size in ((4, 1), (8, 10_000), (100, 1), (100, 10), (100, 1000))
+    ]
     cases += [("Forsaken copies", coupled_forsaken, 10_000, count) for count in (1, 4, 100)]
-    cases += [("dense game", dense_game(size), size, count) for size, count in ((10, 1), (10, 10_000), (100, 1000), (1000, 1), (1000, 300))]
+    cases += [
+        ("dense game", dense_game(size), size, count)
+        for size, count in ((10, 1), (10, 10_000), (100, 1000), (1000, 1), (1000, 300))
+    ]
     for name, F, size, count in cases:
         starts = jax.random.uniform(jax.random.key(0), (count, size), minval=-1.5, maxval=1.5)
         step, budget = (0.9, 5000) if name == "dense game" else (1 / forsaken.lipschitz, 5000 if size == 2 else 400)

@@ -39,7 +39,9 @@ def best_rival(case):
             extras = itertools.product(rhos, (1.0, 1.5)) if name in ("AdaptiveEG+", "MDEG") else [(0.0, 1.0)]
             for (rho, relaxation), step in itertools.product(extras, STEPS):
                 setting = (step / case.lipschitz, rho, relaxation)
-                evals = rival_evals(name, case.operator, static, case.args[len(static) :], case.starts, setting, case.tol, budget)
+                evals = rival_evals(
+                    name, case.operator, static, case.args[len(static) :], case.starts, setting, case.tol, budget
+                )
                 if evals < budget:
                     budget, winner = int(evals), name
         if winner:
@@ -48,7 +50,9 @@ def best_rival(case):
 
 
 def auto_eg():
-    table("Median evaluations to a residual of 1e-6, float64", "problem", "auto_eg", "solved", "best tuned rival", "ratio")
+    table(
+        "Median evaluations to a residual of 1e-6, float64", "problem", "auto_eg", "solved", "best tuned rival", "ratio"
+    )
     ratios = []
     with jax.enable_x64():
         for case in itertools.chain(games.planar_cases(1000), games.linear_cases(3)):
@@ -61,7 +65,9 @@ def auto_eg():
 
 
 def matrix_games():
-    table("Random matrix games with the defaults, float64", "size", "evaluations", "gap", "value error", "time", "linprog")
+    table(
+        "Random matrix games with the defaults, float64", "size", "evaluations", "gap", "value error", "time", "linprog"
+    )
     F, random = mso.saddle_operator(lambda x, y, A: x @ A @ y), np.random.default_rng(0)
     with jax.enable_x64():
         for n, m in [(20, 30)] * 2 + [(200, 300)] * 6:
@@ -69,7 +75,9 @@ def matrix_games():
             start, domain = (np.ones(n) / n, np.ones(m) / m), (mso.Simplex(n), mso.Simplex(m))
             seconds, solved = timed(functools.partial(mso.solve, F, start, args=(A,), domain=domain))
             rows = {"A_ub": np.c_[A.T, -np.ones(m)], "b_ub": np.zeros(m), "A_eq": [[1] * n + [0]], "b_eq": [1]}
-            exact_seconds, exact = timed(functools.partial(linprog, [0] * n + [1], **rows, bounds=[(0, None)] * n + [(None, None)]))
+            exact_seconds, exact = timed(
+                functools.partial(linprog, [0] * n + [1], **rows, bounds=[(0, None)] * n + [(None, None)])
+            )
             x, y = solved.value
             gap, error = (x @ A).max() - (A @ y).min(), abs(x @ A @ y - exact.fun)
             row(f"{n}x{m}", int(solved.evals), f"{gap:.0e}", f"{error:.0e}", duration(seconds), duration(exact_seconds))

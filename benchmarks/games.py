@@ -33,11 +33,24 @@ def planar_cases(count):
     problems += [mso.problems.polar(), mso.problems.forsaken(), mso.problems.global_forsaken(), mso.problems.wells()]
     for problem in problems:
         name = f"quadratic {problem.rho:.3g}" if problem.name == "quadratic" else problem.name
-        for suffix, stretch, gain in (("", 1.0, 1.0), (", moved", 10 ** random.uniform(-3, 3), 10 ** random.uniform(-3, 3))):
-            turn, shift = (rotation(random, 2), 3 * stretch * random.normal(size=2)) if suffix else (np.eye(2), np.zeros(2))
+        for suffix, stretch, gain in (
+            ("", 1.0, 1.0),
+            (", moved", 10 ** random.uniform(-3, 3), 10 ** random.uniform(-3, 3)),
+        ):
+            turn, shift = (
+                (rotation(random, 2), 3 * stretch * random.normal(size=2)) if suffix else (np.eye(2), np.zeros(2))
+            )
             starts = shift + stretch * random.uniform(problem.box.lower, problem.box.upper, (count, 2)) @ turn.T
             args, unit = (problem.operator, turn, shift, stretch, gain), gain / stretch
-            yield Case(name + suffix, moved_operator, args, starts, problem.lipschitz * unit, (problem.rho or 0) / unit, 1e-6 * gain)
+            yield Case(
+                name + suffix,
+                moved_operator,
+                args,
+                starts,
+                problem.lipschitz * unit,
+                (problem.rho or 0) / unit,
+                1e-6 * gain,
+            )
 
 
 def linear_operator(z, matrix, solution):
@@ -61,4 +74,6 @@ def linear_cases(count, conditions=(2, 10, 100), size=100):
         }
         for name, (matrix, rho) in matrices.items():
             args, starts = (matrix, random.normal(size=size)), random.normal(size=(count, size))
-            yield Case(f"{name}, condition {condition}", linear_operator, args, starts, np.linalg.norm(matrix, 2), rho, 1e-6)
+            yield Case(
+                f"{name}, condition {condition}", linear_operator, args, starts, np.linalg.norm(matrix, 2), rho, 1e-6
+            )

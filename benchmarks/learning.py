@@ -30,7 +30,9 @@ def conic_reference(family, tasks):
         columns = tuple(starts.T)
         return jnp.stack(jax.lax.fori_loop(0, 50_000, step, (columns, adam.init(columns)))[0], axis=1)
 
-    return [descend(task, family.domain.sample(jax.random.key(10**6 + number), STARTS)) for number, task in enumerate(tasks)]
+    return [
+        descend(task, family.domain.sample(jax.random.key(10**6 + number), STARTS)) for number, task in enumerate(tasks)
+    ]
 
 
 class Setting(NamedTuple):
@@ -50,7 +52,10 @@ def conic_setting():
 def sampled_setting(family, margin, gol_step, adam_rate, count=32):
     """The reference is every minimum that a long search with other starts finds within `margin` of the best."""
     tasks = [family.sample_task(key) for key in jax.random.split(jax.random.key(9999), count)]
-    found = [mso.find_minima(family.objective, family.domain, jax.random.key(9999), (task,), embed=family.embed) for task in tasks]
+    found = [
+        mso.find_minima(family.objective, family.domain, jax.random.key(9999), (task,), embed=family.embed)
+        for task in tasks
+    ]
     return Setting(family, tasks, [f.points for f in found], [f.values[0] + margin for f in found], gol_step, adam_rate)
 
 
@@ -63,8 +68,18 @@ def score(name, setting, solve, training=None):
         # Repeating points changes no metric, and keeps the shapes fixed.
         points, reference = (np.resize(x, (max(STARTS, len(x)), *x.shape[1:])) for x in (points, reference))
         objective = functools.partial(lambda task, x: family.objective(x, task), task)
-        metrics = mso.witness_metrics(points, reference, family.domain, jax.random.key(1), objective=objective, threshold=threshold, embed=family.embed)
-        runs.append((*metrics, float(values(points, task).min(initial=np.inf)), float(np.median(values(points, task))), seconds))
+        metrics = mso.witness_metrics(
+            points,
+            reference,
+            family.domain,
+            jax.random.key(1),
+            objective=objective,
+            threshold=threshold,
+            embed=family.embed,
+        )
+        runs.append(
+            (*metrics, float(values(points, task).min(initial=np.inf)), float(np.median(values(points, task))), seconds)
+        )
     divergence, precision, best, typical, seconds = np.mean(runs, axis=0)
     cells = f"{divergence:.3f}", f"{precision:.3f}", f"{best:.3f}", f"{typical:.3f}", duration(seconds)
     row(family.name, name, *cells, duration(training) if training else "")
@@ -81,8 +96,16 @@ def compare(setting, baselines=True, **options):
     training, gol = timed(lambda: mso.train_gol(family, jax.random.key(0), setting.gol_step, progress=False, **options))
     score("GOL, 100 steps", setting, lambda task, key: gol.rollout(draw(key), task, 100), training)
     rate = optax.cosine_decay_schedule(setting.adam_rate, 500)
-    score("particle descent, 500 steps", setting, lambda task, key: mso.particle_descent(family.objective, draw(key), 500, rate, (task,), family.domain))
-    score("find_minima", setting, lambda task, key: mso.find_minima(family.objective, family.domain, key, (task,), embed=family.embed).points)
+    score(
+        "particle descent, 500 steps",
+        setting,
+        lambda task, key: mso.particle_descent(family.objective, draw(key), 500, rate, (task,), family.domain),
+    )
+    score(
+        "find_minima",
+        setting,
+        lambda task, key: mso.find_minima(family.objective, family.domain, key, (task,), embed=family.embed).points,
+    )
 
 
 HEADER = ("family", "method", "WD", "WP", "best objective", "median objective", "time a task", "training")
@@ -93,7 +116,10 @@ def conic():
     compare(conic_setting(), baselines=False)
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
     began = time.perf_counter()
-    prox, x = mso.train_prox(family, jax.random.key(0), 2.0, steps=2000, progress=False), family.domain.sample(jax.random.key(1), 4096)
+    prox, x = (
+        mso.train_prox(family, jax.random.key(0), 2.0, steps=2000, progress=False),
+        family.domain.sample(jax.random.key(1), 4096),
+    )
     error = jnp.mean((prox.rollout(x, jnp.zeros(1), 1) - jnp.sign(x) * jnp.maximum(jnp.abs(x) - 0.5, 0)) ** 2)
     table("|x|_1 in 8 dimensions, lam = 2, 2,000 steps", "squared error a coordinate", "training")
     row(f"{error:.1e}", duration(time.perf_counter() - began))
@@ -103,5 +129,7 @@ def families():
     table("Learned and plain methods; 3,000 training steps", *HEADER)
     random = np.random.default_rng(0)
     compare(conic_setting(), steps=3000)
-    compare(sampled_setting(sparse_family(random.normal(size=(4, 8)), random.normal(size=4)), 0.5, 1e-2, 0.1), steps=3000)
+    compare(
+        sampled_setting(sparse_family(random.normal(size=(4, 8)), random.normal(size=4)), 0.5, 1e-2, 0.1), steps=3000
+    )
     compare(sampled_setting(max_cut_family(), 0.05, 0.3, 0.1), steps=3000)

@@ -123,7 +123,9 @@ def peak_ratio(problem, folder, seeds):
     negated, ratios, evals = (lambda x: -f(x)), [], []
     for seed in range(seeds):
         found = mso.find_minima(negated, mso.Box(lower, upper), jax.random.key(seed), max_evals=budget)
-        count = count_optima(found.points, -found.values, float(problem["optimum_value"]), float(problem["niche_radius"]))
+        count = count_optima(
+            found.points, -found.values, float(problem["optimum_value"]), float(problem["niche_radius"])
+        )
         ratios.append(min(count, known) / known)
         evals.append(found.evals)
     return float(np.mean(ratios)), max(evals)
@@ -137,7 +139,9 @@ def read_problems(folder):
 def report(first, last, seeds):
     if (folder := data_folder("niching")) is None:
         return
-    table(f"CEC 2013 niching, {seeds} seeds", "problem", "variables", "peak ratio", "most evals", "budget", "time a run")
+    table(
+        f"CEC 2013 niching, {seeds} seeds", "problem", "variables", "peak ratio", "most evals", "budget", "time a run"
+    )
     ratios = []
     with jax.enable_x64():
         for problem in read_problems(folder)[first - 1 : last]:

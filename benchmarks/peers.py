@@ -15,7 +15,10 @@ FIELDS = {
     "quadratic": lambda x, y: ((2 / 3) ** 0.5 * y - x / 3**0.5, -((2 / 3) ** 0.5) * x - y / 3**0.5),
     "polar game": lambda x, y: ((pull := (x * x + y * y - 1) * (x * x + y * y - 9 / 16)) * x - y, pull * y + x),
     "Forsaken": lambda x, y: (y - 0.45 + x / 2 - 2 * x**3 + x**5, y / 2 - 2 * y**3 + y**5 - x),
-    "GlobalForsaken": lambda x, y: (y + (4 * x**4 / 7 - 4 * x * x / 3 + 2 / 3) * x, (4 * y**4 / 7 - 4 * y * y / 3 + 2 / 3) * y - x),
+    "GlobalForsaken": lambda x, y: (
+        y + (4 * x**4 / 7 - 4 * x * x / 3 + 2 / 3) * x,
+        (4 * y**4 / 7 - 4 * y * y / 3 + 2 / 3) * y - x,
+    ),
     "wells": lambda x, y: (4 * x * (x * x - 1), 4 * y * (y * y - 1)),
 }
 
@@ -38,20 +41,42 @@ def cooper_solve(problem, starts):
 def libraries():
     import optimistix
 
-    table("65,536 starts, float32: time (share that ends at an equilibrium)", "problem", "solve_batch", "Cooper ExtraSGD", "optimistix Newton")
+    table(
+        "65,536 starts, float32: time (share that ends at an equilibrium)",
+        "problem",
+        "solve_batch",
+        "Cooper ExtraSGD",
+        "optimistix Newton",
+    )
     problems = mso.problems
-    for problem in (problems.quadratic(), problems.polar(), problems.forsaken(), problems.global_forsaken(), problems.wells()):
+    for problem in (
+        problems.quadratic(),
+        problems.polar(),
+        problems.forsaken(),
+        problems.global_forsaken(),
+        problems.wells(),
+    ):
         starts, F = problem.box.sample(jax.random.key(0), 65_536), problem.operator
         solver = optimistix.Newton(rtol=TOL, atol=TOL)
-        newton = jax.jit(jax.vmap(lambda z, F=F, solver=solver: optimistix.root_find(lambda z, _: F(z), solver, z, max_steps=100, throw=False).value))
+        newton = jax.jit(
+            jax.vmap(
+                lambda z, F=F, solver=solver: (
+                    optimistix.root_find(lambda z, _: F(z), solver, z, max_steps=100, throw=False).value
+                )
+            )
+        )
         timings = side_by_side(
             lambda F=F, starts=starts: mso.solve_batch(F, starts, tol=TOL, max_evals=BUDGET).value,
             lambda problem=problem, starts=starts: cooper_solve(problem, starts),
             lambda newton=newton, starts=starts: newton(starts),
             least=1,
         )
-        gaps = [np.abs(np.asarray(timing.result)[:, None] - problem.solutions).max(axis=2).min(axis=1) for timing in timings]
-        row(problem.name, *(f"{duration(timing.run)} ({np.mean(gap < 1e-2):.1%})" for timing, gap in zip(timings, gaps)))
+        gaps = [
+            np.abs(np.asarray(timing.result)[:, None] - problem.solutions).max(axis=2).min(axis=1) for timing in timings
+        ]
+        row(
+            problem.name, *(f"{duration(timing.run)} ({np.mean(gap < 1e-2):.1%})" for timing, gap in zip(timings, gaps))
+        )
 
 
 def noise(gradients=20_000, deviation=0.1):
@@ -67,7 +92,11 @@ def noise(gradients=20_000, deviation=0.1):
         "mdeg": mso.mdeg(step),
         "auto_eg": mso.auto_eg(),
     }
-    table(f"GlobalForsaken with noise of deviation {deviation}, {gradients:,} evaluations, 256 starts", "method", "median distance")
+    table(
+        f"GlobalForsaken with noise of deviation {deviation}, {gradients:,} evaluations, 256 starts",
+        "method",
+        "median distance",
+    )
     for name, tx in methods.items():
 
         def run(z, key, tx=tx):
@@ -79,7 +108,9 @@ def noise(gradients=20_000, deviation=0.1):
             (z, state), _ = jax.lax.scan(update, (z, tx.init(z)), jax.random.split(key, gradients))
             return optax.tree.norm(mso.iterate(state, z))
 
-        ends = jax.jit(jax.vmap(run))(problem.box.sample(jax.random.key(0), 256), jax.random.split(jax.random.key(1), 256))
+        ends = jax.jit(jax.vmap(run))(
+            problem.box.sample(jax.random.key(0), 256), jax.random.split(jax.random.key(1), 256)
+        )
         row(name, f"{jnp.median(jnp.nan_to_num(ends, nan=jnp.inf)):.2g}")
 
 

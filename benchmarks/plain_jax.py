@@ -32,7 +32,9 @@ def nested_mdeg(F, step, tol, max_evals):
         return z, F(z), evals + trials + 1
 
     def solve(z):
-        z, _, evals = lax.while_loop(lambda c: (jnp.linalg.norm(c[1]) > tol) & (c[2] < max_evals), iteration, (z, F(z), 1))
+        z, _, evals = lax.while_loop(
+            lambda c: (jnp.linalg.norm(c[1]) > tol) & (c[2] < max_evals), iteration, (z, F(z), 1)
+        )
         return z, evals
 
     return solve

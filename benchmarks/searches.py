@@ -49,7 +49,9 @@ def minima():
         return found.starts, len(found)
 
     names = ("find_minima, float32", "find_minima, float64", "L-BFGS-B loop, median of 5 seeds", "shgo")
-    timings = side_by_side(lambda: ours(False), lambda: ours(True), lambda: lbfgsb_loop(seeds[2]), lambda: shgo(samples), least=7)
+    timings = side_by_side(
+        lambda: ours(False), lambda: ours(True), lambda: lbfgsb_loop(seeds[2]), lambda: shgo(samples), least=7
+    )
     table("All minima of Rastrigin", "method", "starts", "minima", "time", "over find_minima", "first call")
     for name, timing in zip(names, timings):
         row(name, *timing.result, duration(timing.run), f"{timing.run / timings[0].run:.1f}x", duration(timing.first))

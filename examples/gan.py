@@ -39,7 +39,9 @@ def is_critic(params):
 
 
 METHODS = {
-    "ExtraAdam": lambda rate: optax.chain(mso.ascend(is_critic), optax.scale_by_adam(0.0, 0.99), mso.extragradient(rate)),
+    "ExtraAdam": lambda rate: optax.chain(
+        mso.ascend(is_critic), optax.scale_by_adam(0.0, 0.99), mso.extragradient(rate)
+    ),
     "simultaneous Adam": lambda rate: optax.chain(mso.ascend(is_critic), optax.adam(rate, 0.0, 0.99)),
     "optimistic Adam": lambda rate: optax.chain(mso.ascend(is_critic), optax.optimistic_adam_v2(rate, b1=0.0, b2=0.99)),
 }

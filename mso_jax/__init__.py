@@ -15,10 +15,10 @@ from mso_jax.minmax.method import iterate
 from mso_jax.minmax.n_step_eg import adaptive_eg_plus, n_step_eg
 from mso_jax.minmax.operators import ascend, game_operator, saddle_operator
 from mso_jax.minmax.proximal_eg import proximal_eg
+from mso_jax.search.found import Equilibria, Minima
+from mso_jax.solving.diagnosis import Diagnosis, diagnose
 from mso_jax.solving.solution import Solution, Status
 from mso_jax.solving.solve import solve, solve_batch
-from mso_jax.solving.diagnosis import Diagnosis, diagnose
-from mso_jax.search.found import Equilibria, Minima
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator, load_prox
@@ -41,7 +41,45 @@ _ON_FIRST_USE = {
     "witness_metrics": "search.witness",
 }
 
-__all__ = ["Ball", "Box", "Diagnosis", "Equilibria", "Family", "Minima", "ProxOperator", "Simplex", "Solution", "Sphere", "Status", "TrainingError", "adaptive_eg_plus", "ascend", "auto_eg", "diagnose", "eg_plus", "extragradient", "find_equilibria", "find_minima", "game_operator", "gda", "iterate", "load_prox", "mdeg", "n_step_bound", "n_step_eg", "n_step_sizes", "particle_descent", "problems", "proximal_eg", "saddle_operator", "solve", "solve_batch", "train_gol", "train_prox", "witness_metrics"]
+__all__ = [
+    "Ball",
+    "Box",
+    "Diagnosis",
+    "Equilibria",
+    "Family",
+    "Minima",
+    "ProxOperator",
+    "Simplex",
+    "Solution",
+    "Sphere",
+    "Status",
+    "TrainingError",
+    "adaptive_eg_plus",
+    "ascend",
+    "auto_eg",
+    "diagnose",
+    "eg_plus",
+    "extragradient",
+    "find_equilibria",
+    "find_minima",
+    "game_operator",
+    "gda",
+    "iterate",
+    "load_prox",
+    "mdeg",
+    "n_step_bound",
+    "n_step_eg",
+    "n_step_sizes",
+    "particle_descent",
+    "problems",
+    "proximal_eg",
+    "saddle_operator",
+    "solve",
+    "solve_batch",
+    "train_gol",
+    "train_prox",
+    "witness_metrics",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -65,7 +65,7 @@ class Bundle:
 
     def open(self) -> Tree:
         arrays = iter(self._arrays)
-        return self._structure.unflatten(next(arrays) if c is None else c.value for c in self._constants)
+        return jax.tree.unflatten(self._structure, (next(arrays) if c is None else c.value for c in self._constants))
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         return self._arrays, (self._structure, self._constants)

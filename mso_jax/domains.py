@@ -267,9 +267,7 @@ def parts(domain: Domains) -> list[Domain | None]:
     found = jax.tree.leaves(domain, is_leaf=_is_part)
     for part in found:
         if not _is_part(part):
-            raise TypeError(
-                f"domain must be a Box, Ball, Simplex, Sphere, or a tuple or dict of them; found {part!r}"
-            )
+            raise TypeError(f"domain must be a Box, Ball, Simplex, Sphere, or a tuple or dict of them; found {part!r}")
     return found
 
 
@@ -330,7 +328,7 @@ def sample(domain: Domains, key: jax.Array, n: int | None = None) -> Tree:
 
     def draw(key: jax.Array) -> Tree:
         cube = [jax.random.uniform(k, x.shape) for k, x in zip(jax.random.split(key, len(leaves)), leaves)]
-        return from_unit(domain, structure.unflatten(cube))
+        return from_unit(domain, jax.tree.unflatten(structure, cube))
 
     return draw(key) if n is None else jax.vmap(draw)(jax.random.split(key, n))
 

@@ -53,7 +53,9 @@ def _histories(solutions: Solutions) -> dict[str, History]:
     return histories
 
 
-def landscape(f: Callable[..., Any], domain: Domains, found: Found | Tree = None, args: tuple[Any, ...] = (), ax: Any = None) -> Any:
+def landscape(
+    f: Callable[..., Any], domain: Domains, found: Found | Tree = None, args: tuple[Any, ...] = (), ax: Any = None
+) -> Any:
     """`f(x, *args)` over a domain of one or two variables, with a search's result or any points on it."""
     space, ax = _space(domain, (1, 2)), _axes(ax)
     evaluate = jax.jit(jax.vmap(lambda x: f(space.unflatten(x), *args)))
@@ -72,7 +74,9 @@ def landscape(f: Callable[..., Any], domain: Domains, found: Found | Tree = None
     return ax
 
 
-def trajectories(F: Callable[..., Tree], domain: Domains, solutions: Solutions, args: tuple[Any, ...] = (), ax: Any = None) -> Any:
+def trajectories(
+    F: Callable[..., Tree], domain: Domains, solutions: Solutions, args: tuple[Any, ...] = (), ax: Any = None
+) -> Any:
     """The flow of `-F` over a domain of two variables, with the points that solves visited.
 
     `solutions` is one `Solution` or a dict of them by label, each single or batched, with `history=True`.
@@ -84,7 +88,9 @@ def trajectories(F: Callable[..., Tree], domain: Domains, solutions: Solutions, 
     histories, lines = _histories(solutions), []
     for number, history in enumerate(histories.values()):
         paths = np.asarray(space.flatten(history.points)).reshape(-1, history.residuals.shape[-1], 2)
-        width = np.clip(400 / np.isfinite(history.residuals).sum() ** 0.8, 0.5, 1.5)  # long paths must not hide the rest
+        width = np.clip(
+            400 / np.isfinite(history.residuals).sum() ** 0.8, 0.5, 1.5
+        )  # long paths must not hide the rest
         lines.append(ax.plot(paths[..., 0].T, paths[..., 1].T, color=f"C{number}", linewidth=width)[0])
         ax.scatter(*paths[:, 0].T, color="black", s=14, zorder=3)
     ax.set(xlim=ticks[0][[0, -1]], ylim=ticks[1][[0, -1]])

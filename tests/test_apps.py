@@ -86,7 +86,9 @@ def test_bad_arguments_are_named(call, names, key):
         call(key)
 
 
-@pytest.mark.parametrize("family", [max_cut_family(5), sparse_family(np.random.default_rng(0).normal(size=(2, 4)))], ids=["cut", "sparse"])
+@pytest.mark.parametrize(
+    "family", [max_cut_family(5), sparse_family(np.random.default_rng(0).normal(size=(2, 4)))], ids=["cut", "sparse"]
+)
 def test_families_train_and_reach_the_best_minimum(family, key):
     prox = mso.train_prox(family, key, steps=300, width=32, blocks=2, batch_tasks=16, rollout_steps=2, progress=False)
     task = family.sample_task(jax.random.key(5))

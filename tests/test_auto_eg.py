@@ -10,12 +10,12 @@ from tests.helpers import run
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-@pytest.mark.parametrize("case", games.planar_cases(1000), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*games.planar_cases(1000)], ids=lambda case: case.name)
 def test_converges_on_test_problems_and_moved_copies(case):
     assert mso.solve_batch(case.operator, case.starts, args=case.args).converged.mean() >= 0.99
 
 
-@pytest.mark.parametrize("case", games.linear_cases(2, conditions=(2, 30)), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*games.linear_cases(2, (2, 30))], ids=lambda case: case.name)
 def test_solves_linear_games(case):
     solved = mso.solve_batch(case.operator, case.starts, args=case.args, tol=1e-6, max_evals=3000)
     assert solved.converged.all() and np.abs(solved.value - case.args[1]).max() < 1e-4

@@ -10,7 +10,13 @@ import mso_jax as mso
 from mso_jax import domains
 from tests.helpers import METHODS, build
 
-DOMAINS = [mso.Box([-1, 0, 2], [1, 0.5, 2]), mso.Ball(3, 2.0, [1, 0, 0]), mso.Simplex(3), mso.Sphere(3, 0.5), mso.Simplex((2, 3))]
+DOMAINS = [
+    mso.Box([-1, 0, 2], [1, 0.5, 2]),
+    mso.Ball(3, 2.0, [1, 0, 0]),
+    mso.Simplex(3),
+    mso.Sphere(3, 0.5),
+    mso.Simplex((2, 3)),
+]
 
 
 @pytest.mark.parametrize("domain", DOMAINS, ids=repr)
@@ -57,7 +63,11 @@ def test_f_is_never_evaluated_outside(name):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_domain_acts_the_same_on_the_method_and_on_solve(name):
     domain = {"ball": mso.Ball(2), "free": None, "mix": (mso.Simplex(3), mso.Box(0, np.inf))}
-    target = {"ball": jnp.array([3.0, 4]), "free": jnp.array(7.0), "mix": (jnp.array([2.0, 1.5, -1]), jnp.array([-1.0, 2]))}
+    target = {
+        "ball": jnp.array([3.0, 4]),
+        "free": jnp.array(7.0),
+        "mix": (jnp.array([2.0, 1.5, -1]), jnp.array([-1.0, 2])),
+    }
     F, start = (lambda z: optax.tree.sub(z, target)), optax.tree.ones_like(target)
     given = mso.solve(F, start, build(name), domain=domain)
     chex.assert_trees_all_equal(given, mso.solve(F, start, optax.chain(optax.identity(), build(name, domain=domain))))
@@ -71,7 +81,9 @@ def test_optax_methods_are_projected_too():
 
 @pytest.mark.parametrize("method", [None, mso.extragradient(0.05)], ids=["default", "eg"])
 def test_rayleigh_quotient_on_the_sphere(method, key):
-    solved = mso.solve_batch(lambda x: 2 * jnp.arange(1, 4) * x, mso.Sphere(3).sample(key, 200), method, domain=mso.Sphere(3))
+    solved = mso.solve_batch(
+        lambda x: 2 * jnp.arange(1, 4) * x, mso.Sphere(3).sample(key, 200), method, domain=mso.Sphere(3)
+    )
     assert solved.converged.all()
     np.testing.assert_allclose(np.abs(solved.value), np.tile([1, 0, 0], (200, 1)), atol=1e-4)
 
@@ -86,6 +98,8 @@ def test_matrix_games_agree_with_linprog(n, m, x64):
     A = np.random.default_rng(n).normal(size=(n, m))
     F, domain = mso.saddle_operator(lambda x, y: x @ A @ y), (mso.Simplex(n), mso.Simplex(m))
     x, y = mso.solve(F, (np.ones(n) / n, np.ones(m) / m), domain=domain).value
-    exact = linprog([0] * n + [1], np.c_[A.T, -np.ones(m)], np.zeros(m), [[1] * n + [0]], [1], [(0, None)] * n + [(None, None)])
+    exact = linprog(
+        [0] * n + [1], np.c_[A.T, -np.ones(m)], np.zeros(m), [[1] * n + [0]], [1], [(0, None)] * n + [(None, None)]
+    )
     assert (x @ A).max() - (A @ y).min() <= 1e-6
     assert x @ A @ y == pytest.approx(exact.fun, abs=1e-6)

@@ -35,7 +35,7 @@ def test_many_variables(key):
 
 
 def test_constraints_count(key):
-    box, F = mso.Box([-1, -1], [1, 1]), problems.quadratic(-0.3).operator
+    box, F = mso.Box([-1, -1], [1, 1]), problems.quadratic(-0.8).operator
     free, boxed = (mso.diagnose(F, [0, 0], box, key, domain=domain) for domain in (None, box))
     assert boxed.rho < 1.5 * free.rho < 0
     assert "extragradient" in mso.diagnose(rotation, [0, 0], box, key, domain=box).methods

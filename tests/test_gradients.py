@@ -18,7 +18,9 @@ def differences(function, theta):
     return np.array([(function(theta + 1e-5 * e) - function(theta - 1e-5 * e)) / 2e-5 for e in np.eye(len(theta))])
 
 
-@pytest.mark.parametrize("domain", [None, mso.Box(-1, 0.6), mso.Ball(3, 0.5), mso.Simplex(3), mso.Sphere(3, 0.5)], ids=repr)
+@pytest.mark.parametrize(
+    "domain", [None, mso.Box(-1, 0.6), mso.Ball(3, 0.5), mso.Simplex(3), mso.Sphere(3, 0.5)], ids=repr
+)
 def test_against_finite_differences(domain):
     loss = lambda theta: WEIGHTS @ mso.solve(F, np.ones(3), args=(theta,), domain=domain, tol=1e-12).value
     expected = differences(loss, THETA)
@@ -35,7 +37,9 @@ def test_closures_bounds_forward_mode_and_second_order():
 
 def test_a_failed_start_leaves_the_batch_gradient_finite():
     def total(gain, targets):
-        solved = mso.solve_batch(lambda z, g, c: z**2 - g * c, jnp.array([3, jnp.nan, 3]), args=(gain, targets), args_axes=(None, 0))
+        solved = mso.solve_batch(
+            lambda z, g, c: z**2 - g * c, jnp.array([3, jnp.nan, 3]), args=(gain, targets), args_axes=(None, 0)
+        )
         return jnp.where(solved.converged, solved.value, 0).sum()
 
     by_gain, by_target = jax.jit(jax.grad(total, (0, 1)))(1.0, jnp.array([1.0, 1, 4]))

@@ -69,7 +69,9 @@ def test_error_bound_on_a_weakly_convex_family(key):
 def test_conics_at_reduced_size(key):
     family = mso.problems.conic()
     prox, starts = mso.train_prox(family, key, steps=1500, **SMALL), family.domain.sample(key, 512)
-    values = [jax.vmap(family.objective, (0, None))(prox.rollout(starts, task), task) for task in conic_test_tasks()[:32]]
+    values = [
+        jax.vmap(family.objective, (0, None))(prox.rollout(starts, task), task) for task in conic_test_tasks()[:32]
+    ]
     assert np.mean(np.array(values) < 0.1) > 0.75
 
 
@@ -86,11 +88,15 @@ def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
         return {"seen": seen, "answer": 1 - seen}
 
     objective = lambda x, task: jnp.sum((x["a"] - task["answer"]) ** 2) + x["b"][0]
-    family = mso.Family(objective, {"a": mso.Box([0, 0], [1, 1]), "b": mso.Simplex(2)}, sample_task, observe=lambda t: t["seen"])
+    family = mso.Family(
+        objective, {"a": mso.Box([0, 0], [1, 1]), "b": mso.Simplex(2)}, sample_task, observe=lambda t: t["seen"]
+    )
     prox, task = mso.train_prox(family, key, steps=300, **SMALL), sample_task(jax.random.key(3))
     guess, polished = prox.find_minima(task["seen"], key), prox.find_minima(task, key)
     np.testing.assert_allclose(guess.points["a"][0], task["answer"], atol=0.03)
-    np.testing.assert_allclose(np.hstack([polished.points["a"], polished.points["b"]]), [[*task["answer"], 0, 1]], atol=1e-5)
+    np.testing.assert_allclose(
+        np.hstack([polished.points["a"], polished.points["b"]]), [[*task["answer"], 0, 1]], atol=1e-5
+    )
 
 
 def test_gol_imitates_gradient_steps(key):
@@ -119,13 +125,23 @@ def test_a_failed_save_keeps_the_old_file(prox, tmp_path, monkeypatch):
 
 def test_bad_files_say_what_is_wrong(prox, tmp_path):
     prox.save(path := tmp_path / "model")
-    for change in ({"name": "other"}, {"domain": mso.Box(-3, 3)}, {"domain": mso.Simplex(2)}, {"sample_task": lambda _: jnp.ones(2)}):
+    for change in (
+        {"name": "other"},
+        {"domain": mso.Box(-3, 3)},
+        {"domain": mso.Simplex(2)},
+        {"sample_task": lambda _: jnp.ones(2)},
+    ):
         with pytest.raises(ValueError, match="another family"):
             mso.load_prox(path, dataclasses.replace(WELLS, **change))
     whole = path.read_bytes()
     newer = safetensors.numpy.save({"x": np.ones(1)}, {"mso_jax": json.dumps({"format": 99})})
     foreign = safetensors.numpy.save({"x": np.ones(1)})
-    for content, message in [(whole[:-9], "truncated"), (b"", "truncated"), (newer, "newer"), (foreign, "not an mso_jax model")]:
+    for content, message in [
+        (whole[:-9], "truncated"),
+        (b"", "truncated"),
+        (newer, "newer"),
+        (foreign, "not an mso_jax model"),
+    ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             mso.load_prox(path, WELLS)
@@ -175,7 +191,10 @@ def test_bad_arguments_are_named(prox, key):
         (lambda: mso.train_prox(WELLS, key, -1.0), "proximal_weight"),
         (lambda: mso.train_prox(WELLS, key, steps=0), "steps"),
         (lambda: mso.train_prox(dataclasses.replace(WELLS, sample_task=None), key), "tasks="),
-        (lambda: mso.train_prox(dataclasses.replace(WELLS, objective=lambda x, t: x * jnp.ones(2)), key), "objective must"),
+        (
+            lambda: mso.train_prox(dataclasses.replace(WELLS, objective=lambda x, t: x * jnp.ones(2)), key),
+            "objective must",
+        ),
     ]:
         with pytest.raises(ValueError, match=names):
             call()

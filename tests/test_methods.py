@@ -101,8 +101,10 @@ HOSTS = {
     "vmap": under_vmap,
     "scan": lambda name, z, updates: scanned(build(name), z, updates),
     "chain": in_chain,
-    "inject": lambda name, z, updates: scanned(optax.inject_hyperparams(METHODS[name][0])(**METHODS[name][1]), z, updates),
-    "MultiSteps": lambda name, z, updates: scanned(optax.MultiSteps(build(name), 2), z, 2 * updates),
+    "inject": lambda name, z, updates: scanned(
+        optax.inject_hyperparams(METHODS[name][0])(**METHODS[name][1]), z, updates
+    ),
+    "MultiSteps": lambda name, z, updates: scanned(optax.MultiSteps(build(name), 2, accumulator_dtype=z["x"].dtype), z, 2 * updates),
     "nnx.Optimizer": in_nnx_optimizer,
     "TrainState": in_train_state,
 }
@@ -145,15 +147,25 @@ def test_stays_at_an_exact_solution(name):
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "gda"])
 def test_retreats_from_a_non_finite_trial(name):
-    steep = lambda z: jnp.where(z > 0, 0.9 * (z - 1) + 30 * jnp.maximum(z - 2.9, 0), jnp.nan)
-    points, z, state = run(build(name), steep, jnp.array(3.2), 400)
-    assert np.isfinite(points).all()
-    assert mso.iterate(state, z) == pytest.approx(1, abs=1e-3)
+    tx, start = build(name), jnp.array(START)
+
+    def update(value, z, state):
+        change, state = tx.update(value, state, z)
+        return z + change, state
+
+    trial, state = update(field(start), start, tx.init(start))
+    back, state = update(jnp.array([0, jnp.nan, jnp.inf]), trial, state)
+    shorter, state = update(field(back), back, state)
+    np.testing.assert_allclose(back, start, atol=1e-6)
+    assert 0 < np.linalg.norm(shorter - start) < 0.6 * np.linalg.norm(trial - start)
+    chex.assert_tree_all_finite(update(field(shorter), shorter, state)[0])
 
 
 def test_extragradient_equals_sam():
     sam = optax.contrib.sam(optax.sgd(0.3), optax.sgd(-0.3))
-    np.testing.assert_allclose(*(run(tx, field, jnp.array(START), 20)[0] for tx in (sam, mso.extragradient(0.3))), atol=1e-5)
+    np.testing.assert_allclose(
+        *(run(tx, field, jnp.array(START), 20)[0] for tx in (sam, mso.extragradient(0.3))), atol=1e-5
+    )
 
 
 def test_first_iteration_on_xy():

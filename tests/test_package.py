@@ -62,8 +62,12 @@ def test_plots_draw_their_data_and_keep_labels_as_text(key, tmp_path):
     figure, axes = plot.figure(1, 3)
     solved = mso.solve_batch(rotation, jnp.eye(2), mso.mdeg(0.5), max_evals=50, history=True)
     found = mso.find_minima(jnp.sin, mso.Box(10, 30), key)
-    np.testing.assert_allclose(plot.landscape(jnp.sin, mso.Box(10, 30), found, ax=axes[0, 0]).collections[0].get_offsets()[:, 1], -1)
-    np.testing.assert_array_equal(plot.residuals({r"_$\bad{$": solved}, axes[0, 1]).lines[1].get_ydata(), solved.history.residuals[1])
+    np.testing.assert_allclose(
+        plot.landscape(jnp.sin, mso.Box(10, 30), found, ax=axes[0, 0]).collections[0].get_offsets()[:, 1], -1
+    )
+    np.testing.assert_array_equal(
+        plot.residuals({r"_$\bad{$": solved}, axes[0, 1]).lines[1].get_ydata(), solved.history.residuals[1]
+    )
     assert axes[0, 1].get_legend().get_texts()[0].get_text() == r"_$\bad{$"
     assert len(plot.trajectories(rotation, mso.Box([-1, -1], [1, 1]), solved, ax=axes[0, 2]).lines) == 2
     figure.savefig(tmp_path / "plots.png")

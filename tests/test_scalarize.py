@@ -16,7 +16,9 @@ FUNCTIONS = {
     "products": lambda x: x @ x.T + jnp.einsum("ij,ij->i", x, x) + jnp.outer(x[:, 0], x[:, 1]),
     "contraction over two axes": lambda x: jnp.tensordot(x, x.T, ((0, 1), (1, 0))),
     "no rule": lambda x: jnp.sort(x, axis=1).at[0, jnp.argmax(x[1])].add(1) + jnp.cumsum(x, 1),
-    "control flow": lambda x: jax.lax.cond(x[0, 0] > 0, jnp.sin, lambda y: jax.lax.fori_loop(0, 3, lambda i, v: v + i, y), x),
+    "control flow": lambda x: jax.lax.cond(
+        x[0, 0] > 0, jnp.sin, lambda y: jax.lax.fori_loop(0, 3, lambda i, v: v + i, y), x
+    ),
     "through a large array": lambda x: jnp.tile(x, 9).sum(1) + jnp.eye(2)[0] + jnp.arange(2),
     "gradient": jax.grad(lambda x: jnp.linalg.norm(jnp.roll(x, 1) * x[0]) + jax.nn.relu(x).mean()),
 }

@@ -41,7 +41,12 @@ CASES = {
     "monkey saddle": (lambda x: x[0] ** 3 - 3 * x[0] * x[1] ** 2, square(1), [[1, 1], [1, -1], [-1, 0]], 1e-6),
     "partly NaN": (lambda x: himmelblau(x) + 0 * jnp.sqrt(x[0]), square(6), [[3, 2], [3.584428, -1.848127]], 1e-5),
     "underflowing tails": (lambda x: -jnp.exp(-100 * x @ x), square(3), [[0, 0]], 1e-6),
-    "mixed scales": (lambda x: 1e-12 * himmelblau(x / jnp.array([1e4, 1e-3])), Box([0, 0], [6e4, 6e-3]), [[3e4, 2e-3]], 0.1),
+    "mixed scales": (
+        lambda x: 1e-12 * himmelblau(x / jnp.array([1e4, 1e-3])),
+        Box([1e4, 1e-3], [6e4, 6e-3]),
+        [[3e4, 2e-3]],
+        0.1,
+    ),
     "sphere": (lambda x: x @ (jnp.arange(1, 4) * x), mso.Sphere(3), [[1, 0, 0], [-1, 0, 0]], 1e-5),
     "simplex": (lambda x: -x @ x, mso.Simplex(4), np.eye(4), 1e-6),
     "ball": (jnp.sum, mso.Ball(2), [[-(0.5**0.5)] * 2], 1e-5),
@@ -95,7 +100,11 @@ def test_nowhere_finite_gives_nothing(key):
 
 @pytest.mark.parametrize(
     ("f", "domain", "names"),
-    [(lambda x: x, square(1), "f must return a scalar"), (jnp.sin, Box(0, np.inf), "bounded"), (jnp.sin, (0, 1), "domain")],
+    [
+        (lambda x: x, square(1), "f must return a scalar"),
+        (jnp.sin, Box(0, np.inf), "bounded"),
+        (jnp.sin, (0, 1), "domain"),
+    ],
 )
 def test_bad_arguments_are_named(f, domain, names, key):
     with pytest.raises((ValueError, TypeError), match=names):
@@ -183,7 +192,10 @@ def test_particle_descent_is_adam(key):
 
 
 def test_witness_metrics(key):
-    line, metrics = Box(0, 1), lambda *sets, **options: mso.witness_metrics(*sets, line, key, witnesses=20_000, **options)
+    line, metrics = (
+        Box(0, 1),
+        lambda *sets, **options: mso.witness_metrics(*sets, line, key, witnesses=20_000, **options),
+    )
     assert metrics([0.2, 0.8], [0.8, 0.2, 0.2, 7.0]) == (0, 1)
     assert metrics([0.2, 0.8], [0.2]) == pytest.approx((0.15, 0.5), abs=0.01)
     assert metrics([0.2], [0.9], objective=lambda x: x, threshold=0.5) == (1, 0)

@@ -1,5 +1,6 @@
 """The published claims and guarantees."""
 
+import itertools
 import math
 
 import jax
@@ -80,7 +81,7 @@ def test_proximal_eg_obeys_its_distance_inequality(seed, rho, position, relaxati
         points, is_anchor = jax.device_get(proximal_points(matrix, random.normal(size=6), step, rho, relaxation))
     anchors = np.flatnonzero(is_anchor)
     assert len(anchors) > 1
-    for old, new in zip(anchors, anchors[1:10]):
+    for old, new in itertools.pairwise(anchors[:10]):
         least_distance = (step + rho) / 2 * np.linalg.norm(matrix @ points[new - 1])
         gain = relaxation * (2 - relaxation) * least_distance**2
         assert points[new] @ points[new] <= points[old] @ points[old] - gain + 1e-12

@@ -123,7 +123,7 @@ def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None
         tied = np.flatnonzero(values >= values.max() - tie)
         first, kind = distinct_rows(cuts[tied])
         kept = tied[first[:MAX_CUTS]]
-        cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS]
+        cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS].astype(float)
         patience.record(count, values.max() > best + tie or len(first) > known)
         evals += 2 * int(relaxed.steps.sum())
     order = np.lexsort(-cuts.T[::-1])
@@ -142,7 +142,9 @@ def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: An
     size = best.shape[1]
     angles = random.uniform(0, 2 * np.pi, (count, size))
     if len(best):
-        near = np.pi * (best[random.integers(len(best), size=count)] < 0) + random.uniform(0.1, 0.6, (count, 1)) * (angles - np.pi)
+        near = np.pi * (best[random.integers(len(best), size=count)] < 0) + random.uniform(0.1, 0.6, (count, 1)) * (
+            angles - np.pi
+        )
         angles = np.where(random.random((count, 1)) < 0.5, near, angles)
     # The relaxation favours some of several tied cuts, so on a small graph half the starts skip it.
     steps = np.where(random.random(count) < min(0.5, 16 / size), 1, _RELAXATION_STEPS).astype(np.int32)

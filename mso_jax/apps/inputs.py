@@ -12,7 +12,9 @@ def finite_array(value: Any, name: str, ndim: int) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a concrete array of numbers: {error}") from None
     if array.ndim != ndim or not array.size or array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must be a non-empty real array with {ndim} axes, got {array.dtype}{list(array.shape)}")
+        raise ValueError(
+            f"{name} must be a non-empty real array with {ndim} axes, got {array.dtype}{list(array.shape)}"
+        )
     if not np.isfinite(array).all():
         raise ValueError(f"{name} holds NaN or infinity")
     return array if array.dtype.kind == "f" else array.astype(float)

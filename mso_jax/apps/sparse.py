@@ -41,7 +41,7 @@ class _Start(NamedTuple):
 class _State(NamedTuple):
     x: jax.Array
     smoothing: jax.Array
-    change: jax.Array
+    move: jax.Array
     steps: jax.Array
     running: jax.Array
 
@@ -62,7 +62,7 @@ class _Reweighting:
     lipschitz: Any
 
     def init(self, item: _Start) -> _State:
-        return _State(item.x, item.smoothing, jnp.full_like(item.smoothing, jnp.inf), jnp.int32(0), jnp.array(True))
+        return _State(item.x, item.smoothing, jnp.zeros_like(item.x), jnp.int32(0), jnp.array(True))
 
     def running(self, state: _State) -> jax.Array:
         return state.running
@@ -91,13 +91,13 @@ class _Reweighting:
         least = jnp.max((self.alpha * p * (1 - p)) ** (1 / (2 - p)))
         faded = state.smoothing < jnp.maximum(0.1 * least, 1e-4 * _tree.largest(x))
         change = jnp.max(_tree.divide(jnp.abs(x - state.x), jnp.abs(x) + 0.01 * _tree.largest(x)))
-        # An ill-conditioned support has a floor of rounding noise, at which steps stop shrinking.
-        in_noise = (change >= state.change) & (change < _accuracy(x) ** 0.5)
+        # An ill-conditioned support has a floor of rounding noise, at which steps start to turn back.
+        in_noise = (_tree.dot(x - state.x, state.move) < 0) & (change < 100 * _accuracy(x))
         still = (state.smoothing == 0) & ((change <= _accuracy(x)) | in_noise | jnp.isnan(change))
         return _State(
             jnp.where(state.running, x, state.x),
             jnp.where(faded, 0, _COOLING * state.smoothing),
-            jnp.where(state.smoothing == 0, change, jnp.inf),
+            jnp.where(state.smoothing == 0, x - state.x, 0),
             state.steps + state.running.astype(jnp.int32),
             state.running & ~still & (state.steps < _MAX_STEPS),
         )
@@ -128,12 +128,16 @@ def _starts(random: np.random.Generator, count: int, rows: int, ranked: np.ndarr
     # Random supports cover a small problem, and are hopeless on a large one.
     kind = random.choice(3, count, p=[0.2, 0.6, 0.2] if columns <= 32 else [0.3, 0, 0.7])
     x = np.choose(kind[:, None], [noise, 3 * noise * support, varied])
-    smoothing = scale * np.choose(kind, [10 ** random.uniform(-1, 0.3, count), 0, 10 ** random.uniform(-2, -0.3, count)])
+    smoothing = scale * np.choose(
+        kind, [10 ** random.uniform(-1, 0.3, count), 0, 10 ** random.uniform(-2, -0.3, count)]
+    )
     x[:2], smoothing[:2] = 0, (0, 3 * scale)  # zero itself, and the path from the least-norm solution
     return _Start(x, smoothing)
 
 
-def sparse_recovery(A: ArrayLike, y: ArrayLike, alpha: float, p: float, key: jax.Array, *, max_starts: int = 8192) -> Minima:
+def sparse_recovery(
+    A: ArrayLike, y: ArrayLike, alpha: float, p: float, key: jax.Array, *, max_starts: int = 8192
+) -> Minima:
     """Local minima of `|Ax - y|^2 / 2 + alpha sum |x_i|^p` over all x, best first, with exact zeros.
 
     It adds starts until the best value stops improving, and lists the best point of each sign pattern met.
@@ -177,7 +181,11 @@ def sparse_recovery(A: ArrayLike, y: ArrayLike, alpha: float, p: float, key: jax
         ends, steps = jax.device_get(engine.run(program, _Start(*(column.astype(dtype) for column in starts))))
         ends, best, evals = np.where(lengths > 0, ends * unit, 0), values[0], evals + 2 * int(steps.sum())
         reached = np.sum((ends @ matrix.T - target) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(ends) ** p, axis=1)
-        points, values, hits = _best_of_each_pattern(np.vstack([points, ends]), np.append(values, reached), np.append(hits, np.ones(count)))
+        # A run that was cut short is no minimum yet, so it counts only if it is the best.
+        reached[(steps > _MAX_STEPS) & (reached > np.nanmin(reached, initial=best))] = np.inf
+        points, values, hits = _best_of_each_pattern(
+            np.vstack([points, ends]), np.append(values, reached), np.append(hits, np.ones(count))
+        )
         patience.record(count, values[0] < best * (1 - 1e-6))
     return Minima(
         points=points.astype(dtype),

@@ -36,7 +36,7 @@ class Checkpoint:
                     f"{saved[name]}, not {value}); pass the same settings to resume, or choose another file"
                 )
         leaves, structure = jax.tree.flatten(fresh.opt_state)
-        opt_state = structure.unflatten(storage.restore("optimizer", leaves, tensors, self._path))
+        opt_state = jax.tree.unflatten(structure, storage.restore("optimizer", leaves, tensors, self._path))
         losses = np.pad(prox.losses, (0, len(fresh.prox.losses) - len(prox.losses)))
         resumed = dataclasses.replace(fresh.prox, weights=prox.weights, losses=losses)
         step, skipped = np.int32(len(prox.losses)), np.float32(header["skipped"])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ class Family:
         domain: A bounded domain. Starts are uniform in it, and every step is projected onto it.
         sample_task: A key to one task, any pytree of arrays. None if `train_prox` is given a data set.
         name: Recorded in a saved model, which then loads only for a family of that name.
+        settings: Any JSON values that define the family. They are recorded and checked like `name`.
         observe: The part of a task that the network sees, and all that `rollout` then takes.
         embed: x to a vector on which equivalent solutions coincide; distances for merging are taken there.
         proximal_weight: The default for `train_prox`.
@@ -38,6 +39,7 @@ class Family:
     sample_task: Callable[[jax.Array], Tree] | None = None
     _: dataclasses.KW_ONLY
     name: str | None = None
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     observe: Callable[[Tree], Tree] | None = None
     embed: Callable[[Tree], jax.Array] | None = None
     proximal_weight: float | None = None

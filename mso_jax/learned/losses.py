@@ -56,5 +56,7 @@ def typical_slope(family: Family, tasks: Tree, key: jax.Array) -> float:
     measured = slopes(points, tasks)
     median = jnp.nanmedian(jnp.where(jnp.isfinite(measured) & (measured > 0), measured, jnp.nan))
     if not median > 0:
-        raise ValueError("the objective's gradient is zero or non-finite at every point tried, so nothing can be learned")
+        raise ValueError(
+            "the objective's gradient is zero or non-finite at every point tried, so nothing can be learned"
+        )
     return float(median / (_tree.norm(family.space.extent) / 2))

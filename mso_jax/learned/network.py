@@ -36,15 +36,16 @@ class Standardise(nnx.Module):
 
     def __init__(self, size: int) -> None:
         self.mean = Statistic(jnp.zeros(size, jnp.float32))
-        self.spread = Statistic(jnp.ones(size, jnp.float32))
+        self.gain = Statistic(jnp.ones(size, jnp.float32))
 
     def fit(self, observed: Tree) -> None:
         flat = jax.vmap(flat_task)(observed)
-        mean, spread = flat.mean(0), flat.std(0)
-        self.mean[...], self.spread[...] = mean, jnp.where(spread > 1e-6 * jnp.abs(mean), spread, jnp.inf)
+        finite = jnp.isfinite(flat)
+        mean, spread = jnp.nan_to_num(flat.mean(0, where=finite)), flat.std(0, where=finite)
+        self.mean[...], self.gain[...] = mean, jnp.where(spread > 1e-6 * jnp.abs(mean), 1 / spread, 0)
 
     def __call__(self, observed: Tree) -> tuple[jax.Array, Tree]:
-        return (flat_task(observed) - self.mean[...]) / self.spread[...], observed
+        return (flat_task(observed) - self.mean[...]) * self.gain[...], observed
 
 
 def _linear(inputs: int, outputs: int, rngs: nnx.Rngs, gain: float = 1.0) -> nnx.Linear:

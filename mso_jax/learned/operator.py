@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from typing import Any
 
 import jax
@@ -115,6 +116,7 @@ class ProxOperator:
     def header(self) -> dict[str, Any]:
         return {
             "family": self.family.name,
+            "settings": dict(self.family.settings),
             "domain": _domain_kinds(self.family),
             "architecture": self.architecture._asdict(),
             "proximal_weight": self.proximal_weight,
@@ -173,6 +175,10 @@ def from_file(path: PathLike, header: dict[str, Any], tensors: dict[str, np.ndar
     mismatch = f"{path} was trained for another family"
     if header["family"] != family.name:
         raise ValueError(f"{mismatch}: {header['family']!r}, not {family.name!r}")
+    settings = json.loads(json.dumps(dict(family.settings)))
+    for name in sorted({*settings, *header["settings"]}):
+        if header["settings"].get(name) != settings.get(name):
+            raise ValueError(f"{mismatch}: its {name} is {header['settings'].get(name)}, not {settings.get(name)}")
     if header["domain"] != _domain_kinds(family):
         raise ValueError(f"{mismatch}: its domain is {header['domain']}, not {_domain_kinds(family)}")
     if np.any(np.abs(tensors["bounds"] - [family.space.center, family.space.extent]) > 1e-5 * family.space.extent):
@@ -183,7 +189,7 @@ def from_file(path: PathLike, header: dict[str, Any], tensors: dict[str, np.ndar
             raise ValueError(f"{mismatch}: its tasks have shapes {saved['task_shapes']}, not {_tree.describe(example)}")
     shapes = _skeleton(family, architecture)[1]
     arrays = storage.restore("network", nnx.to_pure_dict(shapes), tensors, path)
-    weights = jax.tree.structure(shapes).unflatten(jax.tree.leaves(arrays))
+    weights = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(arrays))
     return ProxOperator(family, architecture, header["proximal_weight"], weights, jnp.asarray(tensors["losses"]))
 
 

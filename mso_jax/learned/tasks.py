@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm.auto import tqdm
 
 from mso_jax import _tree
 from mso_jax._tree import Tree
@@ -35,7 +36,8 @@ def draw(family: Family, pool: Tree, key: jax.Array, count: int) -> Tree:
 class TaskSource:
     """Gives the pool of tasks for any training step. It depends on the step alone, so training can resume."""
 
-    def __init__(self, family: Family, tasks: Any, batch: int) -> None:
+    def __init__(self, family: Family, tasks: Any, batch: int, progress: bool) -> None:
+        self._progress = progress
         self._pool: Tree = None
         self._piece = 0
         self._dataset: Sequence[Tree] | None = None
@@ -68,7 +70,7 @@ class TaskSource:
         order = np.random.default_rng(0).permutation(len(dataset))  # data sets are often sorted
         chosen = order.take(piece * self._pool_size + np.arange(self._pool_size), mode="wrap")
         pool = None
-        for row, position in enumerate(chosen.tolist()):
+        for row, position in enumerate(tqdm(chosen.tolist(), "reading", leave=False, delay=1, disable=not self._progress)):
             task = jax.tree.map(np.asarray, dataset[position], is_leaf=_tree.is_number_list)
             if pool is None:
                 form = _tree.describe(task)

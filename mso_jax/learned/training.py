@@ -61,7 +61,9 @@ def train_prox(family: Family, key: jax.Array, proximal_weight: float | None = N
     return train(family, key, loss, **options)
 
 
-def train_gol(family: Family, key: jax.Array, step_size: float, descent_steps: int = 10, **options: Any) -> ProxOperator:
+def train_gol(
+    family: Family, key: jax.Array, step_size: float, descent_steps: int = 10, **options: Any
+) -> ProxOperator:
     """The GOL baseline: the same network, regressed on the result of a few projected gradient steps.
 
     Args:
@@ -123,7 +125,7 @@ def train(
 
     seed = int(host_generator(key).integers(2**62))
     example_key, slope_key, network_key, train_key = jax.random.split(key, 4)
-    source = task_sources.TaskSource(family, tasks, batch_tasks)
+    source = task_sources.TaskSource(family, tasks, batch_tasks, progress)
     draw = jax.jit(task_sources.draw, static_argnums=(0, 3))
     examples = draw(family, source.pool_at(0), example_key, batch_tasks if family.encoder else 1024)
     if not jax.tree.leaves(examples):
@@ -132,10 +134,10 @@ def train(
     recipe = Recipe(loss, steps, batch_tasks, batch_points, rollout_steps, learning_rate)
     state = _start(family, recipe, examples, width, blocks, network_key)
 
-    run = Checkpoint(checkpoint, {**dataclasses.asdict(recipe), "seed": seed})
+    run = Checkpoint(checkpoint, {"seed": seed, **dataclasses.asdict(recipe)})
     state = run.resume(state)
     try:
-        for state in _chunks(recipe, mesh, state, source, train_key, progress):  # noqa: B007, B020
+        for state in _chunks(recipe, mesh, state, source, train_key, progress):  # noqa: B020
             run.save(state, if_older_than=_CHECKPOINT_SECONDS)
     finally:
         run.save(state)
@@ -187,6 +189,8 @@ def _conclude(recipe: Recipe, state: Progress) -> ProxOperator:
         )
     if state.skipped:
         share = state.skipped / (recipe.steps * recipe.batch_tasks * recipe.batch_points * recipe.rollout_steps)
-        message = f"the loss or its gradient was not finite at {100 * share:.2g}% of the training points, which were skipped"
+        message = (
+            f"the loss or its gradient was not finite at {100 * share:.2g}% of the training points, which were skipped"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return prox

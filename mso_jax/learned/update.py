@@ -55,8 +55,8 @@ class Recipe:
 class Progress(NamedTuple):
     prox: ProxOperator  # its `losses` has room for every step
     opt_state: Any
-    step: jax.Array
-    skipped: jax.Array  # points at which the loss or its gradient was not finite
+    step: Any
+    skipped: Any  # points at which the loss or its gradient was not finite
     failed: jax.Array
 
     def operator(self) -> ProxOperator:
@@ -69,7 +69,7 @@ def trainable(weights: Any) -> list[jax.Array]:
 
 def _with_trainable(prox: ProxOperator, params: list[jax.Array]) -> ProxOperator:
     old, fixed = nnx.split_state(prox.weights, nnx.Param, ...)
-    return dataclasses.replace(prox, weights=nnx.merge_state(jax.tree.structure(old).unflatten(params), fixed))
+    return dataclasses.replace(prox, weights=nnx.merge_state(jax.tree.unflatten(jax.tree.structure(old), params), fixed))
 
 
 def _task_terms(recipe: Recipe, prox: ProxOperator, task: Tree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -116,7 +116,9 @@ def _gradient(recipe: Recipe, mesh: Mesh | None, prox: ProxOperator, batch: Tree
 
 
 @functools.partial(jit_with_wide_vectors, static_argnums=(0, 1))
-def train_until(recipe: Recipe, mesh: Mesh | None, progress: Progress, pool: Tree, key: jax.Array, stop: Any) -> Progress:
+def train_until(
+    recipe: Recipe, mesh: Mesh | None, progress: Progress, pool: Tree, key: jax.Array, stop: Any
+) -> Progress:
     """Trains up to step `stop`, or to the last good state before a step that fails."""
     family, optimizer = progress.prox.family, recipe.optimizer()
     points = recipe.batch_tasks * recipe.batch_points * recipe.rollout_steps

@@ -54,8 +54,9 @@ class Trust(NamedTuple):
 
 
 class Memory(NamedTuple):
-    count: jax.Array
+    evals: jax.Array
     step: jax.Array
+    slide: jax.Array  # the last leap's step along a face, in steps; 0 if it was an ordinary leap
     trust: Trust
     last: Visit
     request: Request
@@ -69,6 +70,7 @@ def _init(params: Tree, pairs: int) -> MethodState:
 
     memory = Memory(
         zero(jnp.int32),
+        zero(),
         zero(),
         Trust(zero() + jnp.inf, zero(), zero(jnp.int32)),
         optax.tree.zeros_like(Visit(params, params, params)),
@@ -88,6 +90,8 @@ def _measured_step(step: jax.Array, reach: jax.Array, after_probe: jax.Array) ->
 def _move(
     value: Tree, state: MethodState, params: Tree, domain: Domains, constrained: bool
 ) -> tuple[Tree, MethodState]:
+    if not jax.tree.leaves(params):
+        return value, state
     phase, old = state.phase, state.memory
     first, arrived, leapt = phase == 0, phase == _NEW_ANCHOR, phase == _LEAP
     exploring = ~first & (phase < _NEW_ANCHOR)
@@ -104,7 +108,7 @@ def _move(
     anchored = first | (arrived & finite) | kept
     anchor = where(anchored, params, state.anchor)
 
-    measured = _measured_step(old.step, reach, old.count == 1)
+    measured = _measured_step(old.step, reach, old.evals == 1)
     step = jnp.where(exploring, measured, jnp.where(kept, jnp.minimum(old.step, measured), old.step))
     lost_in_rounding = old.step * residual < 4 * _tree.epsilon(params) * size
     step = jnp.where(length > 0, step, jnp.where(lost_in_rounding & (residual > 0), 2 * old.step, old.step))
@@ -113,7 +117,9 @@ def _move(
 
     # MDEG, with the secant's rho. Near alpha = 0 projecting would stall, so go to the trial point there.
     rho = jnp.minimum(0, _tree.divide(_tree.divide(_tree.dot(secant.value, secant.point), change), change))
-    cut = HalfSpace.through(params, old.request.add_normal(value, params) if constrained else value, anchor, rho)
+    tracks_normal = constrained and domain is None  # with a domain, the tangent keeps the anchor on its face
+    field = old.request.add_normal(value, params) if tracks_normal else here.tangent
+    cut = HalfSpace.through(params, field, anchor, rho)
     candidate = where(cut.alpha > 0.1 * old.step, cut.projection(), params)
     farther, record = old.record.consider(cut, candidate, old.step, phase == 1)
     sound = exploring & finite & ~(old.step > _TOO_LONG * reach)
@@ -123,21 +129,30 @@ def _move(
     record = record._replace(next_anchor=where(anchored, ahead, where(sound, record.next_anchor, retreat)))
 
     # After a miss, leaps wait for an exploration to end, so that they do not spoil MDEG's own progress.
-    count = optax.safe_increment(old.count)
+    count = optax.safe_increment(old.evals)
     trust = old.trust.after(residual, anchored, leapt, count)
     secants = old.secants.push(secant.point, secant.tangent)
     best, predicted, safe = secants.extrapolate(here.point, here.tangent, step)
     trust = trust._replace(promise=_tree.norm(predicted))
-    worthwhile = (trust.promise < 0.999 * trust.bar) & (kept | (sound & ((trust.misses == 0) | ~explore)))
+    worthwhile = (trust.promise < (1 - 1e-5) * trust.bar) & (kept | (sound & ((trust.misses == 0) | ~explore)))
     leap = safe & (worthwhile | (leapt & finite & (trust.misses % _LEAPS_IN_A_ROW > 0)))
+    if domain is None:
+        # A step along F saves an evaluation, but when progress is slow it costs the secants their momentum.
+        stride, slide = jnp.where(trust.promise < 0.95 * trust.bar, step, 0), old.slide
+    else:
+        # On a face that holds no solution the residual levels off, so slide along it, doubling, to its edge.
+        level = (trust.promise > 0.999 * trust.bar) & (trust.promise < 1.01 * trust.bar)
+        sliding = level & ((kept & (old.slide > 0)) | ((kept | sound) & (count % 16 == 0)))
+        slide = jnp.where(sliding, jnp.maximum(2 * old.slide, 2), 0)
+        stride, leap = step * jnp.maximum(slide, 1), leap | sliding
     leap, explore = jax.lax.optimization_barrier((leap, explore))  # or XLA recomputes them for each leaf
 
-    target = where(leap, _tree.add_scaled(best, -step, predicted), where(explore, ahead, record.next_anchor))
+    target = where(leap, _tree.add_scaled(best, -stride, predicted), where(explore, ahead, record.next_anchor))
     phase = jnp.where(leap, _LEAP, jnp.where(explore, jnp.where(anchored, 1, phase + 1), _NEW_ANCHOR))
     # Parts that go unused pass through unchanged, which takes them out of a compiled loop.
-    request = Request(target, step) if constrained else old.request
+    request = Request(target, step) if tracks_normal else old.request
     last = here._replace(tangent=old.last.tangent) if domain is None else here
-    memory = Memory(count, step, trust, last, request, record, secants)
+    memory = Memory(count, step, slide, trust, last, request, record, secants)
     return optax.tree.sub(domains.project(domain, target), params), MethodState(phase, anchor, memory)
 
 

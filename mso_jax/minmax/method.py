@@ -118,4 +118,4 @@ def iterate(opt_state: Any, params: Tree) -> Tree:
             leaf if isinstance(anchor, optax.MaskedNode) else jnp.where(_on_trial(state), anchor, leaf)
             for anchor, leaf in zip(anchors, leaves)
         ]
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)

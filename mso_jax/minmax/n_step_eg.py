@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from mso_jax import _tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.explore import Decision, Rule, Trial, explore_and_project
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable, value_at
@@ -26,6 +27,9 @@ def n_step_eg(
     Explores `w_i = P(w_(i-1) - g_i F(w_(i-1)))` from `w_0 = z`, then projects z onto the half-space of
     `w_n`. Converges for `rho > n_step_bound(step_sizes, L)`, which can reach `-0.632 / L`;
     `n_step_sizes` picks the steps for a given rho. An iteration takes n + 1 updates.
+
+    For n > 1 the bound does not cover an active constraint. Where one makes the half-space useless, z
+    moves to `w_n` instead.
 
     Args:
         step_sizes: g_1, ..., g_n, each a number or a schedule over iterations.
@@ -69,6 +73,12 @@ def _n_step_eg(
         return jax.lax.select_n(jnp.minimum(phase, len(steps) - 1), *lengths)
 
     def decide(trial: Trial, notes: Any) -> Decision:
-        return Decision(trial.phase < len(steps), trial.half_space(rho).projection(relaxation))
+        cut = trial.half_space(rho)
+        next_anchor = cut.projection(relaxation)
+        if len(steps) > 1 and trial.field is not trial.value:
+            # Earlier steps can press against a constraint and leave the last half-space useless, at any rho.
+            pressed = _tree.norm(optax.tree.sub(trial.field, trial.value)) > 0.01 * cut.field_norm
+            next_anchor = optax.tree.where(pressed & (cut.alpha < 0.01 * trial.step), trial.point, next_anchor)
+        return Decision(trial.phase < len(steps), next_anchor)
 
     return explore_and_project(Rule(step, decide), domain)

@@ -35,7 +35,7 @@ def _players(z: Tree, count: int) -> list[Tree]:
 
 def _packed_like(z: Tree, fields: Sequence[Tree]) -> Tree:
     if isinstance(z, tuple | list):
-        return jax.tree.structure(z).unflatten(jax.tree.leaves(fields))
+        return jax.tree.unflatten(jax.tree.structure(z), jax.tree.leaves(fields))
     return jnp.stack(fields)
 
 

@@ -33,7 +33,9 @@ def coordinates_for(space: Space, embed: Embedding | None) -> Callable[[np.ndarr
         return lambda points: (points.astype(float) - space.center) / space.extent
 
     def raw(points: np.ndarray) -> np.ndarray:
-        return in_batches(lambda rows: _embedded(space, Bundle(embed), rows), 256, np.vstack([points, space.center]))[:-1]
+        return in_batches(lambda rows: _embedded(space, Bundle(embed), rows), 256, np.vstack([points, space.center]))[
+            :-1
+        ]
 
     spread = np.ptp(raw(np.asarray(jax.jit(Space.sample, static_argnums=2)(space, jax.random.key(0), 256))), axis=0)
     return lambda points: raw(points).astype(float) / spread.max()
@@ -58,7 +60,9 @@ class Entries(NamedTuple):
         """The best of each group of near points, with the group's hits."""
         ranked = self.take(np.argsort(self.values, kind="stable"))
         kept, group = merge(ranked.coordinates, radius)
-        return ranked.take(kept)._replace(hits=np.bincount(group, ranked.hits, len(kept)), reach=np.full(len(kept), radius))
+        return ranked.take(kept)._replace(
+            hits=np.bincount(group, ranked.hits, len(kept)), reach=np.full(len(kept), radius)
+        )
 
 
 class Catalogue:
@@ -132,7 +136,9 @@ class Catalogue:
         axes = np.linalg.qr(self._random.normal(size=(size, min(size, 6))))[0].T * size**0.5
         return np.concatenate([axes, -axes])
 
-    def _perturb(self, doubtful: Entries, radius: float, directions: np.ndarray) -> tuple[Entries, np.ndarray, np.ndarray]:
+    def _perturb(
+        self, doubtful: Entries, radius: float, directions: np.ndarray
+    ) -> tuple[Entries, np.ndarray, np.ndarray]:
         """The points, moved to a lower end if one is close; which ones all runs returned to; which one fled."""
         count, space = len(doubtful.values), self._runner.space
         starts = doubtful.points[:, None] + radius * directions * space.extent
@@ -150,7 +156,8 @@ class Catalogue:
         best = np.arange(count), close.argmin(axis=1)
         improved = np.isfinite(close[best])
         polished = self._entries(
-            np.where(improved[:, None], points[best], doubtful.points), np.where(improved, values[best], doubtful.values)
+            np.where(improved[:, None], points[best], doubtful.points),
+            np.where(improved, values[best], doubtful.values),
         )
         flat = rise[:, 0] <= 4 * self._epsilon * np.abs(doubtful.values)
         returned = np.all(~settled | (distance < radius / 4), axis=1) & settled.any(axis=1)

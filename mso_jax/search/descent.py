@@ -115,10 +115,14 @@ class Descent:
         arrived = ~first & finite & (_tree.largest(move / resolution) < 4.5) & (after >= 0.5 * before)
         settled = arrived | jnp.where(accept, finite & (_tree.largest(gradient) == 0), failed)
         steps = state.steps + state.running.astype(jnp.int32)
+        start_value = jnp.where(first, value, state.start_value)
+        point, value, gradient = where(accept, (trial, value, gradient), state[:3])
         return State(
-            *where(accept, (trial, value, gradient), state[:3]),
+            point,
+            value,
+            gradient,
             unit,
-            jnp.where(first, value, state.start_value),
+            start_value,
             where(accept, Line(direction, length, jnp.zeros_like(length), jnp.full_like(length, jnp.inf)), narrowed),
             inverse_hessian,
             calibrated,
@@ -134,7 +138,9 @@ class Descent:
         """Armijo's test. Where rounding hides the change in f, the slopes at both ends stand in for it."""
         epsilon, by_slopes = _tree.epsilon(value), after <= -0.8 * before
         hidden = jnp.abs(value - state.value) <= 4 * epsilon * jnp.abs(value)
-        closing_in = (_tree.largest(move) < epsilon ** (1 / 3)) & (_tree.norm(gradient) < 0.9 * _tree.norm(state.gradient))
+        closing_in = (_tree.largest(move) < epsilon ** (1 / 3)) & (
+            _tree.norm(gradient) < 0.9 * _tree.norm(state.gradient)
+        )
         by_value = value - state.value <= 1e-4 * before * state.unit
         return jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
 
@@ -175,7 +181,9 @@ class Descent:
         def follows_model(offset: jax.Array) -> jax.Array:
             """Fails near an inflection, where the Hessian is positive but changes sign close by."""
             slope = _tree.dot(gradient(space.project(point + offset * softest * space.extent)), softest)
-            return jnp.abs(slope - curvatures[0] * offset * _tree.dot(softest, softest)) <= 0.75 * curvatures[0] * radius
+            return (
+                jnp.abs(slope - curvatures[0] * offset * _tree.dot(softest, softest)) <= 0.75 * curvatures[0] * radius
+            )
 
         holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
         return clear_face & (curvatures[0] > 0) & (_tree.norm(newton) < radius / 4) & holds

@@ -59,13 +59,17 @@ def _offspring(catalogue: Catalogue, space: Space, random: np.random.Generator, 
     return children[new][merge(coordinates[new], catalogue.radius)[0]]
 
 
-def search(method: LocalMethod, key: jax.Array, max_evals: float, embed: Embedding | None) -> tuple[Entries, dict[str, Any]]:
+def search(
+    method: LocalMethod, key: jax.Array, max_evals: float, embed: Embedding | None
+) -> tuple[Entries, dict[str, Any]]:
     """The solutions, and the fields of `Found` that do not depend on their kind."""
     check_between("max_evals", max_evals, low=0)
     random, runner, space = host_generator(key), Runner(method, max_evals), method.space
     catalogue, patience = Catalogue(runner, random, embed), Patience(runner.batch)
     sobol = qmc.Sobol(space.size, rng=random)
-    while not patience.over and (count := runner.affordable(runner.batch)[0]) > (runner.batch // 32 if patience.starts else 0):
+    while not patience.over and (count := runner.affordable(runner.batch)[0]) > (
+        runner.batch // 32 if patience.starts else 0
+    ):
         bred = _offspring(catalogue, space, random, count)[: count // 2]
         with warnings.catch_warnings(action="ignore"):  # Sobol prefers powers of two
             cube = sobol.random(count - len(bred)).astype(space.extent.dtype)

@@ -91,11 +91,16 @@ class Newton:
         length, previous = _tree.norm(residual), _tree.norm(state.residual)
         finite = jnp.isfinite(length) & jnp.isfinite(_tree.largest(jacobian))
         accept = state.running & finite & (first | (length < previous))
-        damping = jnp.where(accept, jnp.maximum(state.damping / 4, _tree.epsilon(move) ** 0.5), 0.01 + 4 * state.damping)
+        damping = jnp.where(
+            accept, jnp.maximum(state.damping / 4, _tree.epsilon(move) ** 0.5), 0.01 + 4 * state.damping
+        )
         stuck = jnp.all(jnp.abs(move) <= self.space.resolution(state.lifted)) | (accept & (length > 0.9999 * previous))
         steps = state.steps + state.running.astype(jnp.int32)
+        lifted, residual, jacobian = where(accept | first, (state.lifted + move, residual, jacobian), state[:3])
         return State(
-            *where(accept | first, (state.lifted + move, residual, jacobian), state[:3]),
+            lifted,
+            residual,
+            jacobian,
             damping,
             jnp.where(first, length, state.start_value),
             steps,

@@ -44,7 +44,9 @@ class Diagnosis:
         if self.methods:
             lines += ["These estimates meet the conditions of:", *(f"  {call}" for call in self.methods.values())]
         elif self.convex:
-            lines.append("No guarantee covers rho L <= -1. Try a smaller region; auto_eg() and mdeg often still converge.")
+            lines.append(
+                "No guarantee covers rho L <= -1. Try a smaller region; auto_eg() and mdeg often still converge."
+            )
         else:
             lines.append("No guarantee covers a sphere, which is not convex. auto_eg() and mdeg often still converge.")
         return "\n".join(lines)
@@ -85,11 +87,11 @@ def diagnose(
     # F at the sampled points is known only to about the solution's own error.
     rho = 0.0 if -math.sqrt(_tree.epsilon(center)) < rho * lipschitz < 0 else rho
     convex = all(part is None or part.convex for part in domains.parts(domain))
-    methods = _covered(lipschitz, rho) if convex and lipschitz > 0 else {}
+    methods = _covered(lipschitz, rho, domain is not None) if convex and lipschitz > 0 else {}
     return Diagnosis(lipschitz, rho, residual, convex, methods)
 
 
-def _covered(lipschitz: float, rho: float) -> dict[str, str]:
+def _covered(lipschitz: float, rho: float, constrained: bool) -> dict[str, str]:
     methods = {}
     if rho >= 0:
         methods["extragradient"] = f"extragradient({0.7 / lipschitz:.4g})"
@@ -98,7 +100,7 @@ def _covered(lipschitz: float, rho: float) -> dict[str, str]:
         (step,) = n_step_sizes(rho, lipschitz)
         methods["eg_plus"] = f"eg_plus({step:.4g}, {rho + step / (1 + step * lipschitz):.4g})"
         methods["adaptive_eg_plus"] = f"adaptive_eg_plus({step:.4g}, rho={rho:.4g})"
-    if rho * lipschitz > -0.63:
+    if rho * lipschitz > (-0.5 if constrained else -0.63):
         steps = n_step_sizes(rho, lipschitz)
         listed = f"[{steps[0]:.6g}] * {len(steps)}" if len(steps) > 2 else f"[{', '.join(f'{s:.6g}' for s in steps)}]"
         methods["n_step_eg"] = f"n_step_eg({listed}, rho={rho:.4g})"
@@ -113,7 +115,9 @@ def _worst_ratio(value: Tree, normal: Tree, offset: Tree) -> jax.Array:
     c, d, e = _tree.dot(value, value), _tree.dot(value, normal), _tree.dot(normal, normal)
     # (a + b t) / (c + 2 d t + e t^2) is stationary at the roots of a quadratic.
     root = jnp.sqrt(jnp.maximum((a * e) ** 2 + b * e * (b * c - 2 * a * d), 0))
-    stationary = jnp.stack([_tree.divide(-a * e + root, b * e), _tree.divide(-a * e - root, b * e), _tree.divide(-d, e)])
+    stationary = jnp.stack(
+        [_tree.divide(-a * e + root, b * e), _tree.divide(-a * e - root, b * e), _tree.divide(-d, e)]
+    )
 
     def ratio(t: jax.Array) -> jax.Array:
         v = _tree.add_scaled(value, t, normal)
@@ -127,7 +131,9 @@ def _worst_ratio(value: Tree, normal: Tree, offset: Tree) -> jax.Array:
 
 
 @jax.jit(static_argnums=5)
-def _estimate(operator: BoundFunction, center: Tree, region: Domains, domain: Domains, key: jax.Array, count: int) -> Any:
+def _estimate(
+    operator: BoundFunction, center: Tree, region: Domains, domain: Domains, key: jax.Array, count: int
+) -> Any:
     flat_center, unravel = ravel_pytree(center)
     sample_key, direction_key, refine_key = jax.random.split(key, 3)
 

@@ -91,7 +91,7 @@ def _run_share(program: LaneProgram, items: Tree, first: Any, stride: int, toget
             results = lax.map(lambda item: _run_block(lanes, item), share)
         else:
             results = [leaf[None] for leaf in _run_block(lanes, [leaf[0] for leaf in share])]
-    return jax.tree.structure(lanes.outputs).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(lanes.outputs), results)
 
 
 _in_one_call = jit_with_wide_vectors(_run_share, static_argnums=(3, 4))
@@ -128,7 +128,7 @@ def _run_on_threads(program: LaneProgram, items: Tree, threads: int, together: b
             mine[:] = _rows(np.ascontiguousarray(share))[: len(mine)]
 
     list(_pool().map(work, range(threads)))
-    return structure.unflatten(jax.device_put(results))
+    return jax.tree.unflatten(structure, jax.device_put(results))
 
 
 def _rows(array: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ def with_implicit_gradients(solution: Solution, program: SolveProgram, items: It
     structure = jax.tree.structure(shapes)
 
     def evaluate(constants: Any, *inputs: Any) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(inputs)))
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(inputs)))
 
     constrained = program.domain(point) is not None
     value = _attach(evaluate, constrained, solution.value, solution.status, list(traced.consts), items.args)

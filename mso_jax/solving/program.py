@@ -57,7 +57,7 @@ class BoundFunction:
         leaves, structure = jax.tree.flatten(self.args.open())
         merged = [(own_args or {}).get(position, leaf) for position, leaf in enumerate(leaves)]
         with full_precision():
-            return self.function.open()(point, *structure.unflatten(merged))
+            return self.function.open()(point, *jax.tree.unflatten(structure, merged))
 
     def field(self, point: Tree, own_args: dict[int, Any] | None = None) -> Tree:
         """The function's value, checked to be a vector like `point`."""

@@ -9,7 +9,7 @@ rule here runs unchanged on reassembled arrays.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax import lax
@@ -175,7 +175,7 @@ def evaluate(program: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(Value, program.consts), *inputs)))
 
     def read(var: Any) -> Value:
-        return Value(np.asarray(var.val, var.aval.dtype)) if isinstance(var, core.Literal) else known[var]
+        return Value(np.asarray(var.val, cast(Any, var.aval).dtype)) if isinstance(var, core.Literal) else known[var]
 
     for eqn in jaxpr.eqns:
         operands = [read(var) for var in eqn.invars]

@@ -1,7 +1,7 @@
 """`solve` and `solve_batch`."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -143,7 +143,7 @@ def _split_args(args: tuple[Any, ...], axes: Any, count: int) -> tuple[tuple[Any
     leaves, structure = jax.tree.flatten(args)
     try:
         axes = tuple(axes) if isinstance(axes, list) else axes
-        axis_of_leaf = structure.flatten_up_to(jax.tree.broadcast(axes, args, is_leaf=lambda x: x is None))
+        axis_of_leaf = cast(Any, structure).flatten_up_to(jax.tree.broadcast(axes, args, is_leaf=lambda x: x is None))
     except ValueError as error:
         raise ValueError(f"args_axes must be None, an integer, or a tuple that matches args: {error}") from None
     own = {}
@@ -155,4 +155,4 @@ def _split_args(args: tuple[Any, ...], axes: Any, count: int) -> tuple[tuple[Any
                     f"but there are {count} starts"
                 )
             own[position], leaves[position] = jnp.moveaxis(jnp.asarray(leaf), axis, 0), False
-    return structure.unflatten(leaves), own
+    return jax.tree.unflatten(structure, leaves), own

@@ -75,9 +75,7 @@ class Watch(NamedTuple):
     def is_far(self, size: jax.Array) -> jax.Array:
         return ~(size < _FAR * jnp.maximum(self.start_size, 1))
 
-    def sample(
-        self, anchor: Tree, point: Tree, residual: jax.Array, evals: jax.Array
-    ) -> tuple[jax.Array, "Watch"]:
+    def sample(self, anchor: Tree, point: Tree, residual: jax.Array, evals: jax.Array) -> tuple[jax.Array, "Watch"]:
         """The reason to give up, or RUNNING, and the record after this sample."""
         size = _tree.norm(anchor)
         # Near z = 0 the rounding in F comes from its terms, which the start's size stands in for.
@@ -90,6 +88,7 @@ class Watch(NamedTuple):
 
         stuck = evals - quiet_since > _PATIENCE + evals // 8
         fleeing = self.is_far(size) & (moved > 0.01 * size) & (residual >= self.highest) & (evals > _PATIENCE)
+        fleeing |= stuck & self.is_far(size) & ~(residual < jnp.minimum(1e3 * self.lowest, 1e15))  # held back only by overflow
         verdict = jnp.where(explores, code(Status.STALLED), code(Status.PRECISION_LIMIT))
         verdict = jnp.where(fleeing | ~jnp.isfinite(size), code(Status.DIVERGED), jnp.where(stuck, verdict, RUNNING))
         lowest, highest = jnp.fmin(self.lowest, residual), jnp.fmax(self.highest, residual)

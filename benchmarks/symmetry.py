@@ -1,0 +1,123 @@
+"""Mirror planes of real meshes, each randomly rotated, moved and scaled."""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax
+import numpy as np
+import optax
+from scipy.spatial.transform import Rotation
+
+import mso_jax as mso
+from benchmarks.timing import data_folder, duration, row, table, timed
+from mso_jax.apps.symmetry import find_symmetry, load_shape, proposals, symmetry_family
+from mso_jax.apps.symmetry.family import as_row, shipped_operator, task_of
+from mso_jax.apps.symmetry.shape import Shape, spread_directions
+
+
+def clear_cut(folder, seed=0):
+    """Each clear-cut mesh in a random pose: its name, vertices, faces, listed normals, and axis or None."""
+    listed, random = json.loads((folder / "measured_planes.json").read_text()), np.random.default_rng(seed)
+    with (folder / "index.csv").open() as file:
+        names = [entry["file"] for entry in csv.DictReader(file) if entry["clear_cut"] == "1"]
+    for name in names:
+        (vertices, faces), turn = load_shape(folder / name), Rotation.random(rng=random).as_matrix()
+        moved = 10 ** random.uniform(-2, 2) * (vertices @ turn.T + 100 * random.normal(size=3))
+        axis = listed[name]["axis_of_revolution"]
+        yield name, moved, faces, np.reshape(listed[name]["normals"], (-1, 3)) @ turn.T, axis and turn @ axis
+
+
+def recalled(listed, normals, degrees):
+    cosines = np.abs(listed @ np.reshape(normals, (-1, 3)).T) / np.linalg.norm(listed, axis=1, keepdims=True)
+    return cosines.max(axis=1, initial=0) > np.cos(np.radians(degrees))
+
+
+def independent_misses(vertices, faces, planes, count=4000):
+    """For each plane, the share of the surface that misses the tolerance, by trimesh's own R-tree search."""
+    import trimesh
+
+    mesh = trimesh.Trimesh(vertices, faces, process=False)
+    size, center = np.linalg.norm(mesh.bounding_box_oriented.primitive.extents), mesh.centroid
+    mesh = trimesh.Trimesh((vertices - center) * 1000 / size, faces, process=False)
+    points = trimesh.sample.sample_surface(mesh, count, seed=0)[0]
+    for normal, offset, _ in planes:
+        mirrored = points - 2 * (points @ normal - (offset - normal @ center) * 1000 / size)[:, None] * normal
+        rows, near = mesh.triangles_tree.intersection_v(mirrored - 3, mirrored + 3)
+        owners, distances = np.repeat(np.arange(count), near.astype(int)), np.full(count, np.inf)
+        closest = trimesh.triangles.closest_point(mesh.triangles[rows], mirrored[owners])
+        np.fmin.at(distances, owners, np.linalg.norm(closest - mirrored[owners], axis=1))
+        yield np.mean(distances > 3)
+
+
+def planes(methods=("search", "learned"), check=True):
+    if (folder := data_folder("meshes")) is None:
+        return
+    header = "method", "recall within 1 degree", "axes right", "planes reported", "of which fail", "median time", "slowest"
+    table("Clear-cut meshes", *header)
+    for method in methods:
+        hits, axes, misses, seconds, wrong = [], [], [], [], []
+        for name, vertices, faces, listed, axis in clear_cut(folder):
+            elapsed, found = timed(lambda v=vertices, f=faces, m=method: find_symmetry(v, f, method=m))
+            seconds.append(elapsed)
+            hits += list(mine := recalled(listed, [plane.normal for plane in found.planes], 1))
+            directions = [found_axis.direction for found_axis in found.axes]
+            axes.append(not directions if axis is None else recalled(axis[None], directions, 1)[0])
+            misses += independent_misses(vertices, faces, found.planes) if check else [0] * len(found.planes)
+            if not (mine.all() and axes[-1] and len(found.planes) == len(listed)):
+                wrong.append(f"{name}: {mine.sum()} of {len(listed)}, {len(found.planes)} reported, {len(directions)} axes")
+        shares = f"{np.mean(hits):.3f} ({sum(hits)} of {len(hits)})", f"{sum(axes)} of {len(axes)}"
+        row(method, *shares, len(misses), sum(np.array(misses) > 0.002), duration(np.median(seconds)), duration(max(seconds[1:])))
+        print(*wrong, sep="\n", file=sys.stderr)
+
+
+def rollout():
+    if (folder := data_folder("meshes")) is None:
+        return
+    family, cases = symmetry_family(), []
+    for _, vertices, faces, listed, _ in clear_cut(folder):
+        if len(listed):
+            shape = Shape(vertices, faces)
+            cases.append((jax.device_put(task_of(shape)), listed @ shape.to_file(np.eye(3))))
+
+    def score(propose):
+        propose(cases[0][0])
+        runs = [timed(lambda task=task: propose(task)) for task, _ in cases]
+        centred = [planes[np.abs(planes[:, 3]) < 0.05, :3] for _, planes in runs]
+        hits = np.concatenate([recalled(listed, normals, 5) for (_, listed), normals in zip(cases, centred)])
+        return hits.mean(), np.median([seconds for seconds, _ in runs])
+
+    def particles(steps, rate):
+        starts = family.space.unflatten(proposals.through_centroid(spread_directions(proposals.STARTS)).astype("f4"))
+        schedule = optax.cosine_decay_schedule(rate, steps, 0.2)
+        descend = jax.jit(lambda task: as_row(mso.particle_descent(family.objective, starts, steps, schedule, (task,), family.domain)))
+        return score(lambda task: np.asarray(descend(task)))
+
+    table(f"Proposals from {proposals.STARTS} starts, with no polish", "method", "recall within 5 degrees", "time a mesh")
+    row("the starts themselves", f"{score(lambda task: proposals.by_rollout(task, shipped_operator(), steps=0))[0]:.3f}", "")
+    recall, seconds = score(lambda task: proposals.by_rollout(task, shipped_operator()))
+    row(f"learned, {proposals.ROLLOUT_STEPS} steps", f"{recall:.3f}", duration(seconds))
+    for steps in (3, 5, 10, 20, 40):
+        reached, elapsed = max(particles(steps, rate) for rate in (0.02, 0.05, 0.1))
+        row(f"particle descent, {steps} steps, best rate", f"{reached:.3f}", duration(elapsed))
+        if reached >= recall:
+            break
+
+
+def command():
+    import trimesh
+
+    table("The whole command", "mesh", "time", "peak memory", "planes")
+    script = "import resource, sys; from mso_jax.cli import main; main(); print(resource.getrusage(0).ru_maxrss)"
+    block = trimesh.creation.box((1, 2, 3))
+    with tempfile.TemporaryDirectory() as folder:
+        for mesh in (block, trimesh.util.concatenate([block.subdivide(iterations=8), trimesh.creation.icosphere(7, 0.7)])):
+            mesh.export(f"{folder}/mesh.stl")
+            began = time.perf_counter()
+            output = subprocess.check_output([sys.executable, "-c", script, "symmetry", f"{folder}/mesh.stl", "--json"], text=True)
+            answer, kilobytes = output.splitlines()
+            cells = duration(time.perf_counter() - began), f"{int(kilobytes) / 1e6:.2f} GB", len(json.loads(answer)["planes"])
+            row(f"{len(mesh.faces):,} triangles", *cells)

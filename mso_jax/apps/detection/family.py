@@ -1,0 +1,146 @@
+"""Detection as a `Family`. A point is a box and its confidence; a task is an image with its true boxes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from mso_jax.apps.detection.boxes import overlaps
+from mso_jax.apps.detection.resnet import ResNet, Weights
+from mso_jax.domains import Box
+from mso_jax.learned.family import Family
+import os
+KN = {"C": 32, "G": 5, "ctx": 1.5, "lam": .5, "drop": .1, "cw": 1., "rel": 0, **eval("dict(%s)" % os.environ.get("KN", ""))}
+_CHANNELS, _GRID, _CONTEXT = KN["C"], KN["G"], KN["ctx"]
+_DROPPED = KN["drop"]
+FIXED_BOXES = 20
+
+Task = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What defines a detector's family. A model file records it."""
+
+    backbone: str
+    features: str  # "regional" or "global"
+    method: str  # "prox", "gol" or "fn"
+    train_backbone: bool
+    image_size: tuple[int, int]
+    smallest: tuple[float, float]  # of a box's width and height
+    largest: tuple[float, float]
+    data_digest: str
+
+
+def backbone_for(settings: Settings, weights: Weights | None) -> ResNet:
+    return ResNet(settings.backbone, weights, 3 if settings.features == "regional" else 4, settings.train_backbone)
+
+
+def backbone_features(backbone: ResNet, image: jax.Array) -> list[jax.Array]:
+    """The maps at strides 8 and 16, or for a whole network the paper's one pooled vector."""
+    maps = backbone(image)
+    return maps[1:] if len(maps) == 3 else [maps[-1].mean(axis=(0, 1))]
+
+
+class ImageEncoder(nnx.Module):
+    """Takes `{"image"}`, or `{"features"}` that a frozen backbone gave earlier."""
+
+    def __init__(self, settings: Settings, weights: Weights | None, rngs: nnx.Rngs) -> None:
+        self.backbone = backbone_for(settings, weights)
+        widths = self.backbone.widths[1:] if settings.features == "regional" else ()
+        self.reducers = nnx.List(nnx.Linear(width, _CHANNELS, rngs=rngs) for width in widths)
+
+    def __call__(self, seen: Task) -> tuple[jax.Array, jax.Array | None]:
+        features = seen["features"] if "features" in seen else backbone_features(self.backbone, seen["image"])
+        features = [x.astype(jnp.float32) for x in features]
+        if not self.reducers:
+            return features[0] / (features[0].std() + 1e-6), None
+        fine, coarse = (reduce(x) * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) for reduce, x in zip(self.reducers, features))
+        # No summary: a vector that identifies the image would let the network memorise a small data set.
+        return jnp.zeros(1, jnp.float32), fine + coarse.repeat(2, axis=0).repeat(2, axis=1)
+
+
+def _regional_probe(features: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The map on a grid over the box and its surroundings. Steps are in proportion to the box's size."""
+    height, width, _ = features.shape
+    ticks = _CONTEXT * np.linspace(-0.5, 0.5, _GRID, dtype="f4")
+
+    def neighbours(center: jax.Array, side: jax.Array, cells: int) -> tuple[jax.Array, jax.Array]:
+        position = (center + side * ticks) * cells - 0.5
+        cell = jnp.floor(position).astype(jnp.int32)[None] + np.int32([[0], [1]])
+        return cell.clip(0, cells - 1), jnp.where((cell >= 0) & (cell < cells), 1 - jnp.abs(position - cell), 0)
+
+    (columns, across), (rows, down) = neighbours(x[0], x[2], width), neighbours(x[1], x[3], height)
+    flat = features.reshape(height * width, -1)
+    sampled = sum(
+        (down[i][:, None] * across[j])[..., None] * flat.at[rows[i][:, None] * width + columns[j]].get(mode="promise_in_bounds")
+        for i in (0, 1)
+        for j in (0, 1)
+    )
+    reach = jnp.append(0.2 * jnp.tile(x[2:4], 2) + 0.01, 0.2)
+    return jnp.concatenate([jnp.ravel(sampled), jnp.log(x[2:4]) + 2]), jnp.diag(reach)
+
+
+def _gaps(boxes: jax.Array, task: Task) -> jax.Array:
+    """The L1 distance from each box to each true box; infinite for the padding."""
+    return jnp.where(task["boxes"][:, 2] > 0, jnp.abs(boxes[:, None] - task["boxes"]).sum(axis=2), jnp.inf)
+
+
+def nearest_box(x: jax.Array, task: Task) -> jax.Array:
+    """The distance to the nearest true box, plus the error of the confidence that this box is a match.
+
+    The confidence is what lets a start end at nothing, on the background or in an empty image.
+    """
+    gap = _gaps(x[None, :4], task).min()
+    matched = jax.lax.stop_gradient(jax.nn.sigmoid(20 * (overlaps(x[None, :4], task["boxes"]).max() - 0.5)))
+    return jnp.where(jnp.isfinite(gap), gap, 0) + KN["cw"] * (x[4] - matched) ** 2
+
+
+def two_sided(boxes: jax.Array, task: Task) -> jax.Array:
+    """FN's loss: from each predicted box to the nearest true one, and back."""
+    gaps = _gaps(boxes, task)
+    sides = gaps.min(axis=0), gaps.min(axis=1)
+    return jnp.stack([jnp.where(jnp.isfinite(side), side, 0).sum() / jnp.maximum(jnp.isfinite(side).sum(), 1) for side in sides]).sum()
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedHeadLoss:
+    """Trains the network's step alone, as the offsets of a fixed set of boxes from their places."""
+
+    weight: float = 1.0
+
+    def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Task) -> jax.Array:
+        return family.value(fixed_places(family).ravel() + output - start, task)
+
+
+def fixed_places(family: Family) -> np.ndarray:
+    centers = (np.indices((5, 4)).reshape(2, -1).T + 0.5) / [5, 4]
+    return np.hstack([centers, family.space.unflatten(family.space.center)[:, 2:]]).astype("f4")
+
+
+def _drop_channels(task: Task, key: jax.Array) -> Task:
+    if "features" not in task:
+        return task
+    keys = jax.random.split(key, len(task["features"]))
+    masks = (jax.random.bernoulli(k, 1 - _DROPPED, x.shape[-1:]) for k, x in zip(keys, task["features"]))
+    return {**task, "features": [jnp.where(mask, x, 0) for mask, x in zip(masks, task["features"])]}
+
+
+def detection_family(settings: Settings, weights: Weights | None = None) -> Family:
+    """The family for these settings. Training needs the backbone's `weights`; loading a model does not."""
+    lower, upper, fixed = [0, 0, *settings.smallest], [1, 1, *settings.largest], settings.method == "fn"
+    return Family(
+        two_sided if fixed else nearest_box,
+        Box(np.tile(lower, (FIXED_BOXES, 1)), upper) if fixed else Box([*lower, 0], [*upper, 1]),
+        name="detection",
+        settings=dataclasses.asdict(settings),
+        observe=lambda task: {name: value for name, value in task.items() if name != "boxes"},
+        proximal_weight=KN["lam"],
+        augment=_drop_channels,
+        encoder=functools.partial(ImageEncoder, settings, weights),
+        probe=_regional_probe if settings.features == "regional" else None,
+    )

@@ -1,0 +1,35 @@
+"""Reading shapes."""
+
+import os
+import pathlib
+
+import numpy as np
+
+from mso_jax._extras import require
+
+MAX_FILE_BYTES = 1024**3
+SUFFIXES = (".stl", ".obj", ".ply", ".off", ".glb", ".gltf", ".xyz")
+
+
+def load_shape(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray | None]:
+    """The vertices and triangles of a whole file, with its node transforms applied. Points have no triangles."""
+    trimesh, path = require("trimesh", "symmetry"), pathlib.Path(path)
+    if not path.is_file():
+        raise FileNotFoundError("is a folder, not a file" if path.is_dir() else "no such file")
+    if path.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"the suffix {path.suffix!r} is none of {', '.join(SUFFIXES)}")
+    if not 0 < (size := path.stat().st_size) <= MAX_FILE_BYTES:
+        raise ValueError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB" if size else "the file is empty")
+    try:
+        scene = trimesh.load_scene(path, process=False, skip_materials=True)
+        placed = [(scene.geometry[name], move) for move, name in map(scene.graph.get, scene.graph.nodes_geometry)]
+    except Exception as error:  # trimesh raises whatever its parser happens to hit
+        raise ValueError(f"the file is damaged or not {path.suffix} ({type(error).__name__}: {error})") from None
+    meshes = [(part, move) for part, move in placed if len(getattr(part, "faces", ()))]
+    parts = meshes or [(part, move) for part, move in placed if np.shape(part.vertices)[1:] == (3,)]
+    vertices = [part.vertices @ move[:3, :3].T + move[:3, 3] for part, move in parts]
+    if not sum(map(len, vertices)):
+        raise ValueError("the file holds no triangles or points; it may be truncated")
+    firsts = np.cumsum([0, *map(len, vertices)])
+    faces = [part.faces + first for (part, _), first in zip(meshes, firsts)]
+    return np.concatenate(vertices), np.concatenate(faces) if faces else None
