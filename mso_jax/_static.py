@@ -5,13 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 from jax.extend import core
 
 from mso_jax._tree import Tree
 
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+FUSES_SUMS_WRONGLY = jaxlib.__version__ == "0.10.2"
+"""See `solving/shield.py`."""
+
+CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """XLA's CPU backend stops at 256-bit vectors unless asked, and only an outermost `jit` may ask."""
+_DOTS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"} if FUSES_SUMS_WRONGLY else {}
 
 
 def is_eager() -> bool:
@@ -21,9 +26,10 @@ def is_eager() -> bool:
     return core.get_opaque_trace_state() == top_level
 
 
-def jit_with_wide_vectors(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, asking for `WIDE_VECTORS` wherever that is allowed."""
-    nested, outermost = jax.jit(function, **options), jax.jit(function, compiler_options=WIDE_VECTORS, **options)
+def tuned_jit(function: Callable[..., Any], safe_sums: bool = False, **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, with `CPU_OPTIONS` wherever they are allowed. `safe_sums` says that it needs no faulty fusion off."""
+    compiler_options = CPU_OPTIONS if safe_sums else CPU_OPTIONS | _DOTS_ONLY
+    nested, outermost = jax.jit(function, **options), jax.jit(function, compiler_options=compiler_options, **options)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -15,7 +15,7 @@ from mso_jax import cli, plot
 from tests.helpers import rotation
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAYERS = ["cli", "commands", "demo", "plot", "apps", "problems", "learned", "search", "solving", "minmax", "domains"]
+LAYERS = ["cli", "commands", "plot", "apps", "problems", "learned", "search", "solving", "minmax", "domains"]
 
 
 def test_imports_point_down():

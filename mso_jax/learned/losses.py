@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mso_jax import _tree
+from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.learned.family import Family
 
@@ -52,7 +53,7 @@ class GradientLoss:
 def typical_slope(family: Family, tasks: Tree, key: jax.Array) -> float:
     """The median `|grad f|` over uniform points, over the domain's radius: a curvature, like lam."""
     points = family.space.sample(key, len(jax.tree.leaves(tasks)[0]), 16)
-    slopes = jax.jit(jax.vmap(jax.vmap(lambda x, task: _tree.norm(jax.grad(family.value)(x, task)), (0, None))))
+    slopes = tuned_jit(jax.vmap(jax.vmap(lambda x, task: _tree.norm(jax.grad(family.value)(x, task)), (0, None))))
     measured = slopes(points, tasks)
     median = jnp.nanmedian(jnp.where(jnp.isfinite(measured) & (measured > 0), measured, jnp.nan))
     if not median > 0:

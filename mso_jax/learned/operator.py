@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from mso_jax import _tree, domains
-from mso_jax._static import jit_with_wide_vectors
+from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.learned import storage
 from mso_jax.learned.family import Family
@@ -142,7 +142,7 @@ def _is_whole(family: Family, task: Tree) -> bool:
 _sample = jax.jit(domains.sample, static_argnums=2)
 
 
-@functools.partial(jit_with_wide_vectors, static_argnums=(3, 4, 5))
+@functools.partial(tuned_jit, static_argnums=(3, 4, 5))
 def _rollout(prox: ProxOperator, x0: Tree, task: Tree, steps: int, keep_path: bool, mesh: Mesh | None) -> Tree:
     space = prox.family.space
 

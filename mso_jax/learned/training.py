@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.learned import tasks as task_sources
 from mso_jax.learned.checkpoint import Checkpoint
@@ -126,7 +127,7 @@ def train(
     seed = int(host_generator(key).integers(2**62))
     example_key, slope_key, network_key, train_key = jax.random.split(key, 4)
     source = task_sources.TaskSource(family, tasks, batch_tasks, progress)
-    draw = jax.jit(task_sources.draw, static_argnums=(0, 3))
+    draw = tuned_jit(task_sources.draw, static_argnums=(0, 3))
     examples = draw(family, source.pool_at(0), example_key, batch_tasks if family.encoder else 1024)
     if not jax.tree.leaves(examples):
         raise ValueError("a task must hold at least one array; for a single problem, return a constant")
@@ -148,7 +149,7 @@ def _start(family: Family, recipe: Recipe, examples: Tree, width: int, blocks: i
     one = jax.eval_shape(lambda batch: family.observed(jax.tree.map(lambda x: x[0], batch)), examples)
     architecture = architecture_for(family, one, width, blocks)
 
-    @jax.jit
+    @tuned_jit
     def build(key: jax.Array, examples: Tree) -> Progress:
         network = ProxNetwork(family, architecture, nnx.Rngs(key))
         if isinstance(network.encoder, Standardise):

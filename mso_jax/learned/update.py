@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
 from mso_jax import _tree
-from mso_jax._static import jit_with_wide_vectors
+from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.learned import tasks
 from mso_jax.learned.losses import PointLoss
@@ -115,7 +115,7 @@ def _gradient(recipe: Recipe, mesh: Mesh | None, prox: ProxOperator, batch: Tree
     return sharded(prox, batch, starts)
 
 
-@functools.partial(jit_with_wide_vectors, static_argnums=(0, 1))
+@functools.partial(tuned_jit, static_argnums=(0, 1))
 def train_until(
     recipe: Recipe, mesh: Mesh | None, progress: Progress, pool: Tree, key: jax.Array, stop: Any
 ) -> Progress:

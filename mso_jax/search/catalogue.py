@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mso_jax import _tree
-from mso_jax._static import Bundle
+from mso_jax._static import Bundle, tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.search.local import Outcome, Runner, in_batches
 from mso_jax.search.merging import merge, nearest_within
@@ -22,7 +22,7 @@ _PERTURBED_AT_ONCE = 80
 Embedding = Callable[[Tree], jax.Array]
 
 
-@jax.jit
+@tuned_jit
 def _embedded(space: Space, embed: Bundle, points: jax.Array) -> jax.Array:
     return jax.vmap(lambda x: embed.open()(space.unflatten(x)).ravel())(points)
 

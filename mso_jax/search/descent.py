@@ -60,6 +60,7 @@ class Descent:
     space: Space
 
     evals_per_step = 2
+    least_rounds = 1
 
     @property
     def max_steps(self) -> int:

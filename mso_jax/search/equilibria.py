@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mso_jax import _tree
+from mso_jax._static import tuned_jit
 from mso_jax.domains import Domains
 from mso_jax.minmax.operators import Operator
 from mso_jax.search.found import Equilibria
@@ -48,7 +49,7 @@ def find_equilibria(
     return Equilibria(residuals=residuals[order], is_nash=is_nash[order], **ranked)
 
 
-@jax.jit
+@tuned_jit
 def _balanced_step(method: Newton, key: jax.Array) -> jax.Array:
     """For each part of the domain, a step that takes a typical F about across it."""
     space = method.space
@@ -95,7 +96,7 @@ def _can_gain(method: Newton, z: jax.Array, own: jax.Array) -> jax.Array:
     return jax.vmap(gains)(jnp.concatenate([axes, -axes])).any()
 
 
-@jax.jit
+@tuned_jit
 def _assess(method: Newton, points: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The residual at each point, and whether it is a local Nash equilibrium."""
     players = _player_positions(method.space)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from mso_jax._static import jit_with_wide_vectors
+from mso_jax._static import tuned_jit
 from mso_jax.search.space import Space
 from mso_jax.solving import engine
 from mso_jax.solving.lanes import LaneProgram
@@ -40,6 +40,10 @@ class LocalMethod(LaneProgram, Protocol):
     def max_steps(self) -> int: ...
 
     @property
+    def least_rounds(self) -> int:
+        """With no new solution, before a search may end."""
+
+    @property
     def evals_per_step(self) -> int: ...
 
     @property
@@ -59,7 +63,7 @@ def in_batches(function: Callable[..., Any], size: int, *columns: np.ndarray) ->
     return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:count], *results)
 
 
-@jit_with_wide_vectors
+@tuned_jit
 def _are_regular(method: LocalMethod, points: jax.Array, radius: jax.Array) -> jax.Array:
     return jax.vmap(method.is_regular, (0, None))(points, radius)
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from scipy.stats import qmc
 
+from mso_jax._static import tuned_jit
 from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.search.catalogue import Catalogue, Embedding, Entries
 from mso_jax.search.local import LocalMethod, Runner, in_batches
@@ -31,7 +32,7 @@ class Patience:
         return self.starts - self._last_news >= max(self._last_news, self._least)
 
 
-@jax.jit
+@tuned_jit
 def _from_unit(space: Space, cube: jax.Array) -> jax.Array:
     return jax.vmap(space.from_unit)(cube)
 
@@ -65,7 +66,7 @@ def search(
     """The solutions, and the fields of `Found` that do not depend on their kind."""
     check_between("max_evals", max_evals, low=0)
     random, runner, space = host_generator(key), Runner(method, max_evals), method.space
-    catalogue, patience = Catalogue(runner, random, embed), Patience(runner.batch)
+    catalogue, patience = Catalogue(runner, random, embed), Patience(method.least_rounds * runner.batch)
     sobol = qmc.Sobol(space.size, rng=random)
     while not patience.over and (count := runner.affordable(runner.batch)[0]) > (
         runner.batch // 32 if patience.starts else 0

@@ -1,4 +1,4 @@
-"""The local root finder: Levenberg-Marquardt on Robinson's normal map."""
+"""The local root finder: Newton's method on Robinson's normal map."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -12,12 +12,15 @@ from mso_jax.search.local import FRESH_STRIDE, Outcome, Start
 from mso_jax.search.space import Space
 from mso_jax.solving.program import BoundFunction, full_precision
 
+_SHIFT = 0.05
+_FREE_STEPS = 40  # after which a lane must converge steadily, or stop
+
 
 class State(NamedTuple):
     lifted: jax.Array  # h; the point is its projection
     residual: jax.Array
     jacobian: jax.Array
-    damping: jax.Array
+    reach: jax.Array  # the longest step allowed, in units of the domain's extent
     start_value: jax.Array
     steps: jax.Array
     running: jax.Array
@@ -36,6 +39,7 @@ class Newton:
     step_size: Any  # for each coordinate; makes the two terms of G comparable
 
     max_steps = 150
+    least_rounds = 4  # equilibria's basins can be tiny
 
     @property
     def evals_per_step(self) -> int:
@@ -70,54 +74,55 @@ class Newton:
         near_solution = self._lift(space.project(point - 1e-3 * self.step_size * self.field(point)))
         lifted = jnp.where(item.stride < FRESH_STRIDE, near_solution, stretched)
         zero, blank = jnp.zeros((), point.dtype), jnp.zeros_like(point)
-        return State(lifted, blank, jnp.outer(blank, blank), zero + 1e-3, zero, jnp.int32(0), jnp.array(True))
+        return State(lifted, blank, jnp.outer(blank, blank), zero + 0.5, zero, jnp.int32(0), jnp.array(True))
 
     def running(self, state: State) -> jax.Array:
         return state.running
 
     def step(self, state: State, item: Start) -> State:
-        first, size = state.steps == 0, self.space.size
-        scales = jnp.linalg.norm(state.jacobian, axis=0)
-        scales = jnp.where(scales > 0, scales, 1)
+        """A Newton step with no line search: insisting on a smaller |G| traps lanes at the domain's edges.
+
+        The shift (pseudo-transient continuation) makes the step follow -G where the Jacobian is singular,
+        as on a face that holds no solution, and it vanishes at a zero.
+        """
+        first, previous = state.steps == 0, _tree.norm(state.residual)
+        shift = _SHIFT * jnp.minimum(previous, 1) * jnp.eye(self.space.size, dtype=previous.dtype)
         with full_precision():
-            # QR, because the normal equations would square the condition number.
-            ridge = state.damping * jnp.eye(size, size + 1, dtype=scales.dtype)
-            system = jnp.concatenate([jnp.column_stack([state.jacobian / scales, state.residual]), ridge])
-            triangle = jnp.linalg.qr(system, mode="r")[:size]
-            move = -jax.scipy.linalg.solve_triangular(triangle[:, :size], triangle[:, size]) / scales
-        move = move / jnp.maximum(1, _tree.largest(move) / 2) * self.space.extent
+            move = jnp.where(previous > 0, -jnp.linalg.solve(state.jacobian + shift, state.residual), 0)
+        move = jnp.where(jnp.isfinite(_tree.largest(move)), move, -state.residual)
+        move = move / jnp.maximum(1, _tree.largest(move) / state.reach) * self.space.extent
         residual, jacobian = self._linearise(state.lifted + move)
 
-        length, previous = _tree.norm(residual), _tree.norm(state.residual)
-        finite = jnp.isfinite(length) & jnp.isfinite(_tree.largest(jacobian))
-        accept = state.running & finite & (first | (length < previous))
-        damping = jnp.where(
-            accept, jnp.maximum(state.damping / 4, _tree.epsilon(move) ** 0.5), 0.01 + 4 * state.damping
-        )
-        stuck = jnp.all(jnp.abs(move) <= self.space.resolution(state.lifted)) | (accept & (length > 0.9999 * previous))
+        finite = jnp.isfinite(_tree.norm(residual)) & jnp.isfinite(_tree.largest(jacobian))
+        no_gain = ~first & ~(_tree.norm(residual) < previous)
+        still = ~first & jnp.all(jnp.abs(move) <= self.space.resolution(state.lifted))
+        stop = still | (no_gain & (self._is_zero(state) | (state.steps > _FREE_STEPS))) | (first & ~finite)
         steps = state.steps + state.running.astype(jnp.int32)
-        lifted, residual, jacobian = where(accept | first, (state.lifted + move, residual, jacobian), state[:3])
+        accept = first | (state.running & finite & ~stop)
+        lifted, kept_residual, jacobian = where(accept, (state.lifted + move, residual, jacobian), state[:3])
         return State(
             lifted,
-            residual,
+            kept_residual,
             jacobian,
-            damping,
-            jnp.where(first, length, state.start_value),
+            jnp.where(finite, jnp.minimum(2 * state.reach, 0.5), _tree.largest(move / self.space.extent) / 4),
+            jnp.where(first, _tree.norm(residual), state.start_value),
             steps,
-            state.running & jnp.where(first, finite, ~stuck & (damping < 1e3)) & (steps < item.max_steps),
+            state.running & ~stop & (steps < item.max_steps),
         )
+
+    def _is_zero(self, state: State) -> jax.Array:
+        """Whether G is no larger than what rounding in h makes of it."""
+        rounding = 32 * _tree.epsilon(state.lifted) * (jnp.abs(state.lifted) / self.space.extent + 1)
+        allowed = jnp.sum(jnp.abs(state.jacobian) * rounding, axis=1)
+        small = jnp.abs(state.residual) <= allowed + _tree.epsilon(allowed) ** 0.5 * allowed.max()
+        return small.all() & jnp.isfinite(_tree.norm(state.residual) + allowed.max())
 
     def review(self, state: State, item: Start) -> State:
         return state
 
     def result(self, state: State, item: Start) -> Outcome:
-        # At a zero, G is no larger than what rounding in h makes of it.
-        rounding = 32 * _tree.epsilon(state.lifted) * (jnp.abs(state.lifted) / self.space.extent + 1)
-        allowed = jnp.sum(jnp.abs(state.jacobian) * rounding, axis=1)
-        settled = jnp.all(jnp.abs(state.residual) <= allowed + _tree.epsilon(allowed) ** 0.5 * allowed.max())
-        settled &= jnp.isfinite(_tree.norm(state.residual))
         point = self.space.project(state.lifted)
-        return Outcome(point, jnp.zeros_like(state.start_value), state.start_value, settled, state.steps)
+        return Outcome(point, jnp.zeros_like(state.start_value), state.start_value, self._is_zero(state), state.steps)
 
     def is_regular(self, point: jax.Array, radius: jax.Array) -> jax.Array:
         lifted = self._lift(point)

@@ -1,6 +1,7 @@
 """Estimates of L and rho, and the methods whose conditions they meet."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from mso_jax import _tree, domains
+from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.bounds import n_step_sizes
@@ -130,7 +132,7 @@ def _worst_ratio(value: Tree, normal: Tree, offset: Tree) -> jax.Array:
     return jnp.min(jax.vmap(ratio)(jnp.maximum(jnp.append(stationary, 0), 0)))
 
 
-@jax.jit(static_argnums=5)
+@functools.partial(tuned_jit, static_argnums=5)
 def _estimate(
     operator: BoundFunction, center: Tree, region: Domains, domain: Domains, key: jax.Array, count: int
 ) -> Any:

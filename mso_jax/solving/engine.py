@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from mso_jax import _tree
-from mso_jax._static import WIDE_VECTORS, is_eager, jit_with_wide_vectors
+from mso_jax._static import CPU_OPTIONS, is_eager, tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.solving.lanes import Columns, LaneProgram, Lanes, block_bytes
 
@@ -94,13 +94,13 @@ def _run_share(program: LaneProgram, items: Tree, first: Any, stride: int, toget
     return jax.tree.unflatten(jax.tree.structure(lanes.outputs), results)
 
 
-_in_one_call = jit_with_wide_vectors(_run_share, static_argnums=(3, 4))
+_in_one_call = tuned_jit(_run_share, safe_sums=True, static_argnums=(3, 4))
 # With a thread on each core already, splitting a kernel across threads only adds waiting. The second pass
 # would drop `optimization_barrier` before fusion.
 _on_one_thread = jax.jit(
     _run_share,
     static_argnums=(3, 4),
-    compiler_options={**WIDE_VECTORS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"},
+    compiler_options={**CPU_OPTIONS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"},
 )
 
 

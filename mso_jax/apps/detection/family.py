@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from mso_jax.apps.detection.boxes import overlaps
 from mso_jax.apps.detection.resnet import ResNet, Weights
 from mso_jax.domains import Box
 from mso_jax.learned.family import Family
-import os
+
 KN = {"C": 32, "G": 5, "ctx": 1.5, "lam": .5, "drop": .1, "cw": 1., "rel": 0, **eval("dict(%s)" % os.environ.get("KN", ""))}
 _CHANNELS, _GRID, _CONTEXT = KN["C"], KN["G"], KN["ctx"]
 _DROPPED = KN["drop"]

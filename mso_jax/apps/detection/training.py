@@ -9,12 +9,19 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mso_jax._static import jit_with_wide_vectors
+from mso_jax._static import tuned_jit
 from mso_jax.apps.detection import images
 from mso_jax.apps.detection.boxes import corners, from_corners
 from mso_jax.apps.detection.datasets import Dataset
 from mso_jax.apps.detection.detector import Detector
-from mso_jax.apps.detection.family import FixedHeadLoss, Settings, Task, backbone_features, backbone_for, detection_family
+from mso_jax.apps.detection.family import (
+    FixedHeadLoss,
+    Settings,
+    Task,
+    backbone_features,
+    backbone_for,
+    detection_family,
+)
 from mso_jax.apps.detection.resnet import LAYOUTS, Weights, pretrained
 from mso_jax.learned.training import train, train_gol, train_prox
 
@@ -34,7 +41,7 @@ class Views(Sequence[Task]):
         def features(state: Any, image: jax.Array) -> list[jax.Array]:
             return [x.astype("f2") for x in backbone_features(nnx.merge(graph, state), image)]
 
-        self._features = None if settings.train_backbone else jit_with_wide_vectors(features)
+        self._features = None if settings.train_backbone else tuned_jit(features)
 
     def __len__(self) -> int:
         return len(self._examples) * self._each

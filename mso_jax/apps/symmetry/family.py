@@ -16,7 +16,7 @@ from scipy import ndimage
 from mso_jax.apps.symmetry.files import SUFFIXES, load_shape
 from mso_jax.apps.symmetry.procedural import random_shape
 from mso_jax.apps.symmetry.shape import Shape
-from mso_jax.apps.symmetry.verify import reflect, unsigned
+from mso_jax.apps.symmetry.verify import reflect_columns, unsigned
 from mso_jax.domains import Box, Sphere
 from mso_jax.learned.family import Family
 
@@ -42,20 +42,20 @@ def task_of(shape: Shape) -> Task:
     return {"points": np.resize(samples, (POINTS, 3)).astype("f4"), "field": field, "moments": shape.moments.astype("f4")}
 
 
-def distance(field: jax.Array, points: jax.Array) -> jax.Array:
-    """The field at (..., 3) points, by trilinear interpolation; outside the grid it grows with the way in."""
-    inside = jnp.clip(points, -_HALF_WIDTH, _HALF_WIDTH)
-    position = (inside + _HALF_WIDTH) / _CELL
-    cell = jnp.minimum(position.astype(jnp.int32), GRID - 2)
-    first, values = (cell[..., 0] * GRID + cell[..., 1]) * GRID + cell[..., 2], jnp.ravel(field)
+def distance(field: jax.Array, points: Sequence[jax.Array]) -> jax.Array:
+    """The field at points given as three arrays of coordinates. Outside the grid it grows with the way in."""
+    inside = [jnp.clip(x, -_HALF_WIDTH, _HALF_WIDTH) for x in points]
+    position = [(x + _HALF_WIDTH) / _CELL for x in inside]
+    cell = [jnp.minimum(x.astype(jnp.int32), GRID - 2) for x in position]
+    first, values = (cell[0] * GRID + cell[1]) * GRID + cell[2], jnp.ravel(field)
     corners = [
         values.at[first + (i * GRID + j) * GRID + k].get(mode="promise_in_bounds", wrap_negative_indices=False)
         for i, j, k in itertools.product((0, 1), repeat=3)
     ]
     for axis in (2, 1, 0):
-        share = position[..., axis] - cell[..., axis]
+        share = position[axis] - cell[axis]
         corners = [low + share * (high - low) for low, high in zip(corners[::2], corners[1::2])]
-    return corners[0] + sum(jnp.abs(points - inside)[..., axis] for axis in range(3))
+    return corners[0] + sum(jnp.abs(x - clipped) for x, clipped in zip(points, inside))
 
 
 def as_row(plane: PlaneTree) -> jax.Array:
@@ -64,7 +64,7 @@ def as_row(plane: PlaneTree) -> jax.Array:
 
 def misfit(plane: PlaneTree, task: Task) -> jax.Array:
     """The mean distance from the reflected surface points to the surface."""
-    return jnp.mean(distance(task["field"], reflect(task["points"], as_row(plane))))
+    return jnp.mean(distance(task["field"], reflect_columns(task["points"], as_row(plane))))
 
 
 def _probe(task: Task, plane: PlaneTree) -> tuple[jax.Array, jax.Array]:
@@ -72,7 +72,7 @@ def _probe(task: Task, plane: PlaneTree) -> tuple[jax.Array, jax.Array]:
     normal, moments = plane["normal"], task["moments"] / task["moments"][2]
 
     def rough(row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        distances = distance(task["field"], reflect(task["points"][:_PROBED], row))
+        distances = distance(task["field"], reflect_columns(task["points"][:_PROBED], row))
         return distances.mean(), distances
 
     slope, distances = jax.grad(rough, has_aux=True)(as_row(plane))

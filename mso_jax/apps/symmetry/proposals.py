@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from mso_jax._static import tuned_jit
 from mso_jax.apps.symmetry.family import Task, as_row, distance, misfit, symmetry_family
 from mso_jax.apps.symmetry.shape import spread_directions
 from mso_jax.apps.symmetry.verify import distinct
@@ -38,11 +39,11 @@ def by_rollout(task: Task, operator: "ProxOperator", starts: int = STARTS, steps
     return np.asarray(as_row(operator.rollout(planes, task, steps)))
 
 
-@jax.jit
+@tuned_jit
 def _excess(planes: jax.Array, task: Task) -> jax.Array:
     """The misfit of each plane, above what the grid's coarseness gives to the surface itself."""
     values = jax.vmap(misfit, (0, None))(symmetry_family().space.unflatten(planes), task)
-    return values - distance(task["field"], task["points"]).mean()
+    return values - distance(task["field"], list(task["points"].T)).mean()
 
 
 def promising(planes: np.ndarray, task: Task, tolerance: float) -> np.ndarray:

@@ -13,10 +13,14 @@ OUTSIDE = 0.002
 _SCAN_ANGLES = 360
 
 
-def reflect(points: Any, planes: Any) -> Any:
-    """(n, 3) points in each of (..., 4) planes."""
-    normal, offset = planes[..., None, :3], planes[..., None, 3:]
-    return points - 2 * ((points * normal).sum(axis=-1, keepdims=True) - offset) * normal
+def reflect_columns(points: Any, planes: Any) -> list[Any]:
+    """(n, 3) points in each of (..., 4) planes, as three arrays of coordinates."""
+    height = sum(points[:, axis] * planes[..., axis, None] for axis in range(3)) - planes[..., 3:]
+    return [points[:, axis] - 2 * height * planes[..., axis, None] for axis in range(3)]
+
+
+def reflect(points: np.ndarray, planes: np.ndarray) -> np.ndarray:
+    return np.stack(reflect_columns(points, planes), axis=-1)
 
 
 def unsigned(planes: Any) -> Any:

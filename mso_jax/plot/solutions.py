@@ -1,4 +1,4 @@
-"""Figures. Each function draws on the Matplotlib axes that it is given, or on new ones, and returns them."""
+"""Pictures of landscapes, solves and training."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,24 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from mso_jax._extras import require
+from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.domains import Domains
+from mso_jax.plot.canvas import axes_or_new
 from mso_jax.search.found import Found
 from mso_jax.search.space import Space
 from mso_jax.solving.solution import History, Solution
 
 Solutions = Solution | Mapping[str, Solution]
-
-
-def figure(rows: int, columns: int, size: float = 4.0) -> tuple[Any, Any]:
-    """A figure that needs no display, and its grid of axes."""
-    canvas = require("matplotlib.figure", "plot").Figure(figsize=(size * columns, size * rows), layout="constrained")
-    return canvas, canvas.subplots(rows, columns, squeeze=False)
-
-
-def _axes(ax: Any) -> Any:
-    return require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1] if ax is None else ax
 
 
 def _legend(ax: Any, lines: list[Any], labels: list[str]) -> None:
@@ -57,8 +48,8 @@ def landscape(
     f: Callable[..., Any], domain: Domains, found: Found | Tree = None, args: tuple[Any, ...] = (), ax: Any = None
 ) -> Any:
     """`f(x, *args)` over a domain of one or two variables, with a search's result or any points on it."""
-    space, ax = _space(domain, (1, 2)), _axes(ax)
-    evaluate = jax.jit(jax.vmap(lambda x: f(space.unflatten(x), *args)))
+    space, ax = _space(domain, (1, 2)), axes_or_new(ax)
+    evaluate = tuned_jit(jax.vmap(lambda x: f(space.unflatten(x), *args)))
     ticks, grid = _grid(space, 200 if space.size == 2 else 1000)
     values = np.ma.masked_invalid(evaluate(grid))
     if space.size == 1:
@@ -81,7 +72,7 @@ def trajectories(
 
     `solutions` is one `Solution` or a dict of them by label, each single or batched, with `history=True`.
     """
-    space, ax = _space(domain, (2,)), _axes(ax)
+    space, ax = _space(domain, (2,)), axes_or_new(ax)
     ticks, grid = _grid(space, 60)
     flow = -np.asarray(jax.vmap(lambda z: space.flatten(F(space.unflatten(z), *args)))(grid)).reshape(60, 60, 2)
     ax.streamplot(*ticks, flow[..., 0], flow[..., 1], color="0.82", linewidth=0.7, arrowsize=0.7, zorder=0)
@@ -100,7 +91,7 @@ def trajectories(
 
 def residuals(solutions: Solutions, ax: Any = None) -> Any:
     """The residual against evaluations, for solves as in `trajectories`."""
-    histories, lines, ax = _histories(solutions), [], _axes(ax)
+    histories, lines, ax = _histories(solutions), [], axes_or_new(ax)
     for number, history in enumerate(histories.values()):
         curves = np.atleast_2d(history.residuals).T
         lines.append(ax.plot(np.arange(1, len(curves) + 1), curves, color=f"C{number}", linewidth=1)[0])
@@ -111,7 +102,7 @@ def residuals(solutions: Solutions, ax: Any = None) -> Any:
 
 def training_curve(prox: Any, ax: Any = None) -> Any:
     """The loss of a trained `ProxOperator` at each step, and its running mean."""
-    losses, ax = np.asarray(prox.losses), _axes(ax)
+    losses, ax = np.asarray(prox.losses), axes_or_new(ax)
     window = max(1, len(losses) // 50)
     ax.plot(losses, color="0.8", linewidth=0.5)
     ax.plot(np.arange(window - 1, len(losses)), np.convolve(losses, np.ones(window) / window, "valid"))

@@ -71,7 +71,7 @@ def _learned(axes: Any, steps: int) -> None:
     ends = jax.vmap(prox.rollout, (None, 0))(starts, tasks)
     near = jax.vmap(jax.vmap(family.objective, (0, None)))(ends, tasks) < 0.1
     print(
-        f"After {time.perf_counter() - began:.0f} s, {near.mean():.0%} of starts land on {len(tasks)} unseen conics in 5 steps"
+        f"After {time.perf_counter() - began:.0f} s, {near.mean():.0%} of starts land on unseen conics in 5 steps"
     )
     a, b, c = tasks[:, :3].T
     ellipse = int(np.argmax((b**2 < 3 * a * c) & np.asarray(near.all(axis=1))))

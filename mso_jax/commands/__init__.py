@@ -1,0 +1,1 @@
+"""The subcommands of `mso`. Their docstrings are their help."""
