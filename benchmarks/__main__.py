@@ -18,6 +18,18 @@ OTHERS = [
     "applications.exactness",
     "applications.recovery",
     "learning.families",
+    "symmetry.planes",
+    "symmetry.gears",
+    "symmetry.rollout",
+    "symmetry.command",
+    "detection.designs",
+    "detection.backbone",
+    "scaling.yardstick",
+    "scaling.uneven",
+    "scaling.growth",
+    "scaling.updates",
+    "scaling.pytorch",
+    "sweep.sweep",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

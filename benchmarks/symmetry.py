@@ -31,6 +31,26 @@ def clear_cut(folder, seed=0):
         yield name, moved, faces, np.reshape(listed[name]["normals"], (-1, 3)) @ turn.T, axis and turn @ axis
 
 
+def gear(teeth, depth=0.06):
+    """A spur gear, with a mirror plane for each tooth and one across."""
+    import trimesh
+
+    angles, radii = np.arange(4 * teeth) * np.pi / (2 * teeth), np.tile([1, 1, 1 - depth, 1 - depth], teeth)
+    outline = np.vstack([np.column_stack([radii * np.cos(angles), radii * np.sin(angles)]), [0, 0]])
+    fan = [(i, (i + 1) % (4 * teeth), 4 * teeth) for i in range(4 * teeth)]
+    return trimesh.creation.extrude_triangulation(outline, np.array(fan), 0.4)
+
+
+def gears():
+    table("Planes found on generated spur gears, of teeth + 1", "teeth", "search", "learned")
+    for teeth in (9, 20, 37, 60):
+        mesh = gear(teeth)
+        vertices = Rotation.random(rng=teeth).apply(np.array(mesh.vertices))
+        row(
+            teeth, *(len(find_symmetry(vertices, mesh.faces, method=method).planes) for method in ("search", "learned"))
+        )
+
+
 def recalled(listed, normals, degrees):
     cosines = np.abs(listed @ np.reshape(normals, (-1, 3)).T) / np.linalg.norm(listed, axis=1, keepdims=True)
     return cosines.max(axis=1, initial=0) > np.cos(np.radians(degrees))
@@ -56,7 +76,15 @@ def independent_misses(vertices, faces, planes, count=4000):
 def planes(methods=("search", "learned"), check=True):
     if (folder := data_folder("meshes")) is None:
         return
-    header = "method", "recall within 1 degree", "axes right", "planes reported", "of which fail", "median time", "slowest"
+    header = (
+        "method",
+        "recall within 1 degree",
+        "axes right",
+        "planes reported",
+        "of which fail",
+        "median time",
+        "slowest",
+    )
     table("Clear-cut meshes", *header)
     for method in methods:
         hits, axes, misses, seconds, wrong = [], [], [], [], []
@@ -68,9 +96,18 @@ def planes(methods=("search", "learned"), check=True):
             axes.append(not directions if axis is None else recalled(axis[None], directions, 1)[0])
             misses += independent_misses(vertices, faces, found.planes) if check else [0] * len(found.planes)
             if not (mine.all() and axes[-1] and len(found.planes) == len(listed)):
-                wrong.append(f"{name}: {mine.sum()} of {len(listed)}, {len(found.planes)} reported, {len(directions)} axes")
+                wrong.append(
+                    f"{name}: {mine.sum()} of {len(listed)}, {len(found.planes)} reported, {len(directions)} axes"
+                )
         shares = f"{np.mean(hits):.3f} ({sum(hits)} of {len(hits)})", f"{sum(axes)} of {len(axes)}"
-        row(method, *shares, len(misses), sum(np.array(misses) > 0.002), duration(np.median(seconds)), duration(max(seconds[1:])))
+        row(
+            method,
+            *shares,
+            len(misses),
+            sum(np.array(misses) > 0.002),
+            duration(np.median(seconds)),
+            duration(max(seconds[1:])),
+        )
         print(*wrong, sep="\n", file=sys.stderr)
 
 
@@ -93,11 +130,19 @@ def rollout():
     def particles(steps, rate):
         starts = family.space.unflatten(proposals.through_centroid(spread_directions(proposals.STARTS)).astype("f4"))
         schedule = optax.cosine_decay_schedule(rate, steps, 0.2)
-        descend = jax.jit(lambda task: as_row(mso.particle_descent(family.objective, starts, steps, schedule, (task,), family.domain)))
+        descend = jax.jit(
+            lambda task: as_row(mso.particle_descent(family.objective, starts, steps, schedule, (task,), family.domain))
+        )
         return score(lambda task: np.asarray(descend(task)))
 
-    table(f"Proposals from {proposals.STARTS} starts, with no polish", "method", "recall within 5 degrees", "time a mesh")
-    row("the starts themselves", f"{score(lambda task: proposals.by_rollout(task, shipped_operator(), steps=0))[0]:.3f}", "")
+    table(
+        f"Proposals from {proposals.STARTS} starts, with no polish", "method", "recall within 5 degrees", "time a mesh"
+    )
+    row(
+        "the starts themselves",
+        f"{score(lambda task: proposals.by_rollout(task, shipped_operator(), steps=0))[0]:.3f}",
+        "",
+    )
     recall, seconds = score(lambda task: proposals.by_rollout(task, shipped_operator()))
     row(f"learned, {proposals.ROLLOUT_STEPS} steps", f"{recall:.3f}", duration(seconds))
     for steps in (3, 5, 10, 20, 40):
@@ -114,10 +159,19 @@ def command():
     script = "import resource, sys; from mso_jax.cli import main; main(); print(resource.getrusage(0).ru_maxrss)"
     block = trimesh.creation.box((1, 2, 3))
     with tempfile.TemporaryDirectory() as folder:
-        for mesh in (block, trimesh.util.concatenate([block.subdivide(iterations=8), trimesh.creation.icosphere(7, 0.7)])):
+        for mesh in (
+            block,
+            trimesh.util.concatenate([block.subdivide(iterations=8), trimesh.creation.icosphere(7, 0.7)]),
+        ):
             mesh.export(f"{folder}/mesh.stl")
             began = time.perf_counter()
-            output = subprocess.check_output([sys.executable, "-c", script, "symmetry", f"{folder}/mesh.stl", "--json"], text=True)
+            output = subprocess.check_output(
+                [sys.executable, "-c", script, "symmetry", f"{folder}/mesh.stl", "--json"], text=True
+            )
             answer, kilobytes = output.splitlines()
-            cells = duration(time.perf_counter() - began), f"{int(kilobytes) / 1e6:.2f} GB", len(json.loads(answer)["planes"])
+            cells = (
+                duration(time.perf_counter() - began),
+                f"{int(kilobytes) / 1e6:.2f} GB",
+                len(json.loads(answer)["planes"]),
+            )
             row(f"{len(mesh.faces):,} triangles", *cells)

@@ -16,7 +16,13 @@ FUSES_SUMS_WRONGLY = jaxlib.__version__ == "0.10.2"
 
 CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """XLA's CPU backend stops at 256-bit vectors unless asked, and only an outermost `jit` may ask."""
-_DOTS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"} if FUSES_SUMS_WRONGLY else {}
+_DOTS_ONLY = (
+    {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"} if FUSES_SUMS_WRONGLY else {}
+)
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def is_eager() -> bool:
@@ -33,7 +39,7 @@ def tuned_jit(function: Callable[..., Any], safe_sums: bool = False, **options: 
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return (outermost if is_eager() and jax.default_backend() == "cpu" else nested)(*args)
+        return (outermost if is_eager() and on_cpu() else nested)(*args)
 
     return call
 

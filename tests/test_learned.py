@@ -1,5 +1,9 @@
 import dataclasses
 import json
+import pathlib
+import subprocess
+import sys
+import time
 
 import chex
 import jax
@@ -198,3 +202,27 @@ def test_bad_arguments_are_named(prox, key):
     ]:
         with pytest.raises(ValueError, match=names):
             call()
+
+
+def test_a_file_of_format_1_still_opens():
+    """Never regenerate this fixture: it stands for the files that users have saved."""
+    prox = mso.load_prox(pathlib.Path(__file__).with_name("wells_format_1.mso"), WELLS)
+    np.testing.assert_allclose(prox.rollout([-1.9, -0.4, 0.5, 1.8], 1.2), [-1.2, -1.2, 1.2, 1.2], atol=0.03)
+    assert len(prox.losses) == 600
+
+
+def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
+    path, options = tmp_path / "run", {**TINY, "steps": 3000}
+    script = f"""
+import jax, mso_jax as mso
+from mso_jax.learned import training
+from tests.test_learned import WELLS
+training._CHECKPOINT_SECONDS = training._CHUNK_SECONDS = 0  # it spends most of its time saving
+mso.train_prox(WELLS, jax.random.key(0), checkpoint={str(path)!r}, **{options})"""
+    with subprocess.Popen([sys.executable, "-c", script], cwd=pathlib.Path(__file__).parents[1]) as child:
+        while child.poll() is None and not (path.exists() and any(tmp_path.glob(".*.partial"))):
+            time.sleep(0.001)
+        child.kill()
+    assert 0 < len(mso.load_prox(path, WELLS).losses) < 3000
+    resumed, unbroken = (mso.train_prox(WELLS, key, checkpoint=file, **options) for file in (path, None))
+    chex.assert_trees_all_equal(resumed, unbroken)

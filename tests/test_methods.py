@@ -104,7 +104,9 @@ HOSTS = {
     "inject": lambda name, z, updates: scanned(
         optax.inject_hyperparams(METHODS[name][0])(**METHODS[name][1]), z, updates
     ),
-    "MultiSteps": lambda name, z, updates: scanned(optax.MultiSteps(build(name), 2, accumulator_dtype=z["x"].dtype), z, 2 * updates),
+    "MultiSteps": lambda name, z, updates: scanned(
+        optax.MultiSteps(build(name), 2, accumulator_dtype=z["x"].dtype), z, 2 * updates
+    ),
     "nnx.Optimizer": in_nnx_optimizer,
     "TrainState": in_train_state,
 }

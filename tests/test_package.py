@@ -12,6 +12,7 @@ import pytest
 
 import mso_jax as mso
 from mso_jax import cli, plot
+from notebooks import run as notebooks
 from tests.helpers import rotation
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -92,3 +93,17 @@ def test_documented_examples_run(page, tmp_path, monkeypatch):
         exec(block, namespace)
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+
+
+def test_the_api_reference_is_current():
+    from docs.make_api import reference
+
+    assert reference() == (ROOT / "docs" / "api.md").read_text(), "run: python docs/make_api.py"
+
+
+@pytest.mark.parametrize("notebook", notebooks.NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_at_reduced_size(notebook, monkeypatch, request):
+    if "detection" in notebook.stem:
+        request.getfixturevalue("data")  # it downloads weights, so it runs only with the other real-data tests
+    monkeypatch.setenv("MSO_JAX_QUICK", "1")
+    assert notebooks.run(notebook) >= 2

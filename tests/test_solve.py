@@ -174,6 +174,16 @@ def test_every_layout_gives_the_answers_of_nested_loops(count, jitted, key, x64)
     assert np.mean((solved.evals <= evals) & (solved.evals > evals - 60)) > 0.99  # it also tests trial points
 
 
+@pytest.mark.parametrize("jitted", [False, True])
+def test_sums_over_shared_data_in_a_large_batch(jitted, key):
+    """jaxlib 0.10.2 fuses this F wrongly under `vmap`, unless it is shielded."""
+    points = np.random.default_rng(0).normal(size=(256, 3)).astype("f4")
+    F = lambda z, xp=jnp: z + xp.sin(points - 2 * (points * z).sum(-1, keepdims=True) * z)[:20].mean(0)
+    starts, solve = mso.Sphere(3).sample(key, 300), lambda z: mso.solve_batch(F, z, mso.gda(0.1), max_evals=1)
+    expected = [np.linalg.norm(F(z, np)) for z in np.asarray(starts)]
+    np.testing.assert_allclose((jax.jit(solve) if jitted else solve)(starts).residual, expected, rtol=1e-4)
+
+
 def test_solve_under_jit_and_vmap_with_a_closure():
     roots = jax.jit(jax.vmap(lambda c: mso.solve(lambda z: z**2 - c, 3.0).value))(jnp.array([1.0, 4, 16]))
     np.testing.assert_allclose(roots, [1, 2, 4], rtol=1e-5)

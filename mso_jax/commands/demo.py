@@ -70,9 +70,7 @@ def _learned(axes: Any, steps: int) -> None:
     starts, tasks = family.domain.sample(jax.random.key(1), 1024), conic_test_tasks()
     ends = jax.vmap(prox.rollout, (None, 0))(starts, tasks)
     near = jax.vmap(jax.vmap(family.objective, (0, None)))(ends, tasks) < 0.1
-    print(
-        f"After {time.perf_counter() - began:.0f} s, {near.mean():.0%} of starts land on unseen conics in 5 steps"
-    )
+    print(f"After {time.perf_counter() - began:.0f} s, {near.mean():.0%} of starts land on unseen conics in 5 steps")
     a, b, c = tasks[:, :3].T
     ellipse = int(np.argmax((b**2 < 3 * a * c) & np.asarray(near.all(axis=1))))
     for number, ax in zip((0, 1, ellipse), axes):

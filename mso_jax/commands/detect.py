@@ -53,12 +53,21 @@ def train(
     from mso_jax.apps.detection import train_detector
 
     dataset = _read(data, split, "train", max_objects)
-    network: Any = {"backbone": backbone, "weights": weights, "train_backbone": train_backbone, "resolution": resolution}
-    train_detector(dataset, jax.random.key(seed), features=features, method=method, steps=steps, checkpoint=out, **network)
+    network: Any = {
+        "backbone": backbone,
+        "weights": weights,
+        "train_backbone": train_backbone,
+        "resolution": resolution,
+    }
+    train_detector(
+        dataset, jax.random.key(seed), features=features, method=method, steps=steps, checkpoint=out, **network
+    )
     print(f"Wrote {out}")
 
 
-def predict(model: pathlib.Path, images: list[pathlib.Path], /, json: bool = False, draw: pathlib.Path | None = None) -> int:
+def predict(
+    model: pathlib.Path, images: list[pathlib.Path], /, json: bool = False, draw: pathlib.Path | None = None
+) -> int:
     """Print the boxes in each image as x, y, width and height in pixels, with the share of starts that reach each.
 
     Args:
@@ -89,7 +98,9 @@ def predict(model: pathlib.Path, images: list[pathlib.Path], /, json: bool = Fal
     return status
 
 
-def evaluate(model: pathlib.Path, data: pathlib.Path, /, split: str | None = None, max_objects: int | None = None) -> None:
+def evaluate(
+    model: pathlib.Path, data: pathlib.Path, /, split: str | None = None, max_objects: int | None = None
+) -> None:
     """Print precision, recall, F1 and AP at IoU 0.5, and the witness metrics WD and WP.
 
     Args:

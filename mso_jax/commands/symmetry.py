@@ -24,7 +24,9 @@ def _report(file: pathlib.Path, found: Any) -> str:
     if found.sphere is not None:
         return f"{file}: a sphere; every plane through {_vector(place(found.sphere), 10)} is a mirror plane"
     for point, direction in found.axes:
-        lines.append(f"  and every plane through the axis at {_vector(place(point), 10)} along {_vector(direction.round(6) + 0, 6)}")
+        lines.append(
+            f"  and every plane through the axis at {_vector(place(point), 10)} along {_vector(direction.round(6) + 0, 6)}"
+        )
     for normal, offset, error in found.planes:
         lines.append(f"  normal {_vector(normal.round(10) + 0, 10)}  offset {offset:.12g}  error {error:.2g}")
     return "\n".join(lines)

@@ -41,7 +41,12 @@ def restore(prefix: str, like: Tree, tensors: Mapping[str, np.ndarray], source: 
 
 
 def write(path: PathLike, header: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> None:
-    """Replaces `path` in one step, so that a reader or a crash sees the old file or the new one."""
+    """Replaces `path` in one step, so that a reader or a crash sees the old file or the new one.
+
+    Of several processes, only the first writes.
+    """
+    if jax.process_index():
+        return
     target = pathlib.Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     data = safetensors.numpy.save(tensors, {_HEADER_KEY: json.dumps({"format": FORMAT_VERSION, **header})})

@@ -70,7 +70,9 @@ class TaskSource:
         order = np.random.default_rng(0).permutation(len(dataset))  # data sets are often sorted
         chosen = order.take(piece * self._pool_size + np.arange(self._pool_size), mode="wrap")
         pool = None
-        for row, position in enumerate(tqdm(chosen.tolist(), "reading", leave=False, delay=1, disable=not self._progress)):
+        for row, position in enumerate(
+            tqdm(chosen.tolist(), "reading", leave=False, delay=1, disable=not self._progress)
+        ):
             task = jax.tree.map(np.asarray, dataset[position], is_leaf=_tree.is_number_list)
             if pool is None:
                 form = _tree.describe(task)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
@@ -174,6 +175,8 @@ def _chunks(
             began = time.perf_counter()
             state = jax.device_get(train_until(recipe, mesh, state, pool, key, np.int32(stop)))
             length = max(1, min(4 * length, int((stop - done) * _CHUNK_SECONDS / (time.perf_counter() - began))))
+            if jax.process_count() > 1 and mesh is not None:  # clocks differ, but all must run the same chunks
+                length = int(multihost_utils.broadcast_one_to_all(length))
             bar.set_postfix(loss=f"{state.prox.losses[done:stop].mean():.4g}", refresh=False)
             bar.update(int(state.step) - done)
             done, pool = int(state.step), None

@@ -69,7 +69,9 @@ def trainable(weights: Any) -> list[jax.Array]:
 
 def _with_trainable(prox: ProxOperator, params: list[jax.Array]) -> ProxOperator:
     old, fixed = nnx.split_state(prox.weights, nnx.Param, ...)
-    return dataclasses.replace(prox, weights=nnx.merge_state(jax.tree.unflatten(jax.tree.structure(old), params), fixed))
+    return dataclasses.replace(
+        prox, weights=nnx.merge_state(jax.tree.unflatten(jax.tree.structure(old), params), fixed)
+    )
 
 
 def _task_terms(recipe: Recipe, prox: ProxOperator, task: Tree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -87,6 +89,8 @@ def _task_terms(recipe: Recipe, prox: ProxOperator, task: Tree, x: jax.Array) ->
         # parts of the objective from drowning out the rest.
         strength = jnp.hypot(limit, jnp.linalg.norm(pull, axis=-1, keepdims=True))
         finite = jnp.isfinite(loss) & jnp.isfinite(strength[:, 0])
+        if family.observe is not None:  # the best guess at a hidden part depends on the pulls' sizes
+            strength = jnp.full_like(strength, recipe.loss.weight * side)
         stand_in += jnp.sum(jnp.where(finite[:, None], pull / strength, 0) * output) / side
         losses.append(jnp.where(finite, loss, jnp.nan))
         x = jax.lax.stop_gradient(jax.vmap(family.space.project)(output))

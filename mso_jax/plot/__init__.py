@@ -4,4 +4,13 @@ from mso_jax.plot.applications import detections, mirror_planes, rollout_steps
 from mso_jax.plot.canvas import figure
 from mso_jax.plot.solutions import landscape, residuals, training_curve, trajectories
 
-__all__ = ["detections", "figure", "landscape", "mirror_planes", "residuals", "rollout_steps", "training_curve", "trajectories"]
+__all__ = [
+    "detections",
+    "figure",
+    "landscape",
+    "mirror_planes",
+    "residuals",
+    "rollout_steps",
+    "training_curve",
+    "trajectories",
+]

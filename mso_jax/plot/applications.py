@@ -16,7 +16,11 @@ def mirror_planes(vertices: Any, faces: Any, found: Any, ax: Any = None) -> Any:
 
     shape, ax = Shape(vertices, faces), axes_or_new(ax, "3d")
     polygons = require("mpl_toolkits.mplot3d.art3d", "plot").Poly3DCollection
-    center, reach, turn = shape.point_to_file(np.zeros(3)), 1.1 * shape.radius, shape.radius * shape.to_file(np.eye(3)).T
+    center, reach, turn = (
+        shape.point_to_file(np.zeros(3)),
+        1.1 * shape.radius,
+        shape.radius * shape.to_file(np.eye(3)).T,
+    )
     ax.computed_zorder = False
     if shape.is_mesh and len(shape.corners) <= _MOST_TRIANGLES:
         ax.add_collection3d(polygons(center + shape.corners @ turn, facecolors="0.85", shade=True, antialiased=False))
@@ -30,7 +34,9 @@ def mirror_planes(vertices: Any, faces: Any, found: Any, ax: Any = None) -> Any:
         ax.plot(*rim.T, color=f"C{number}", linewidth=1)
     for point, direction in found.axes:
         ax.plot(*(point + np.outer([-reach, reach], direction)).T, color="crimson", linewidth=2, linestyle="--")
-    ax.set(**{f"{name}lim": (middle - reach, middle + reach) for name, middle in zip("xyz", center)}, box_aspect=(1, 1, 1))
+    ax.set(
+        **{f"{name}lim": (middle - reach, middle + reach) for name, middle in zip("xyz", center)}, box_aspect=(1, 1, 1)
+    )
     return ax
 
 
@@ -42,7 +48,9 @@ def _with_boxes(image: Any, boxes: np.ndarray, labels: list[str], width: int) ->
     for x, y, across, down in boxes.tolist():
         pen.rectangle((x, y, x + across, y + down), outline="lime", width=width * max(1, picture.width // 640))
     for (x, y), label in zip(boxes[:, :2].tolist(), labels):
-        pen.text((x + 4, y + 2), label, "white", font_size=max(10, picture.width // 50), stroke_width=1, stroke_fill="black")
+        pen.text(
+            (x + 4, y + 2), label, "white", font_size=max(10, picture.width // 50), stroke_width=1, stroke_fill="black"
+        )
     return picture
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from mso_jax import _tree
 from mso_jax._static import tuned_jit
@@ -22,7 +23,13 @@ MAX_VARIABLES = 1000
 
 
 def find_equilibria(
-    F: Operator, domain: Domains, key: jax.Array, args: tuple[Any, ...] = (), *, max_evals: float = DEFAULT_MAX_EVALS
+    F: Operator,
+    domain: Domains,
+    key: jax.Array,
+    args: tuple[Any, ...] = (),
+    *,
+    max_evals: float = DEFAULT_MAX_EVALS,
+    mesh: Mesh | None = None,
 ) -> Equilibria:
     """The points of a bounded domain at which `F(z, *args)` is zero or absorbed by the constraints.
 
@@ -36,13 +43,14 @@ def find_equilibria(
         key: A random key.
         args: Further arguments of F.
         max_evals: The budget; a Jacobian counts as one evaluation for each variable.
+        mesh: Devices to split each round of starts over.
     """
     space = Space.of(domain)
     if space.size > MAX_VARIABLES:
         raise ValueError(f"domain has {space.size} variables, over the limit of {MAX_VARIABLES}; use solve_batch")
     method = Newton(BoundFunction.of(F, args, "F"), space, None)
     method = dataclasses.replace(method, step_size=_balanced_step(method, key))
-    found, common = search(method, key, max_evals, None)
+    found, common = search(method, key, max_evals, None, mesh)
     residuals, is_nash = in_batches(lambda rows: _assess(method, rows), 16, np.vstack([found.points, space.center]))
     order = np.lexsort((*np.round(found.coordinates, 4).T[::-1], ~is_nash[:-1]))
     ranked = jax.tree.map(lambda column: column[order] if np.ndim(column) else column, common)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from mso_jax._static import tuned_jit
 from mso_jax.search.space import Space
@@ -60,7 +61,7 @@ def in_batches(function: Callable[..., Any], size: int, *columns: np.ndarray) ->
         function(*(column.take(np.arange(first, first + size), axis=0, mode="clip") for column in columns))
         for first in range(0, max(count, 1), size)
     ]
-    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts])[:count], *results)
+    return jax.tree.map(lambda *parts: np.concatenate([engine.to_host(part) for part in parts])[:count], *results)
 
 
 @tuned_jit
@@ -71,10 +72,10 @@ def _are_regular(method: LocalMethod, points: jax.Array, radius: jax.Array) -> j
 class Runner:
     """Runs a local method from the host, and never past `max_evals`."""
 
-    def __init__(self, method: LocalMethod, max_evals: float = math.inf) -> None:
+    def __init__(self, method: LocalMethod, max_evals: float = math.inf, mesh: Mesh | None = None) -> None:
         self.space, self.evals = method.space, 0
         self.batch = 1008 if self.space.size <= 16 else 256 if self.space.size <= 256 else 64
-        self._method, self._max_evals = method, max_evals
+        self._method, self._max_evals, self._mesh = method, max_evals, mesh
 
     def affordable(self, wanted: int) -> tuple[int, int]:
         """How many of the wanted runs fit, and their limit of steps. Some budget is kept for checks."""
@@ -88,7 +89,7 @@ class Runner:
         dtype = self.space.extent.dtype
         strides, limits = np.full(self.batch, stride, dtype), np.full(self.batch, limit, np.int32)
         outcome = in_batches(
-            lambda rows: engine.run(self._method, Start(rows, limits, strides)),
+            lambda rows: engine.run(self._method, Start(rows, limits, strides), mesh=self._mesh),
             self.batch,
             points[: max(count, 1)].astype(dtype),
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from mso_jax._tree import Tree
 from mso_jax.domains import Domains
@@ -28,6 +29,7 @@ def find_minima(
     *,
     max_evals: float = DEFAULT_MAX_EVALS,
     embed: Embedding | None = None,
+    mesh: Mesh | None = None,
 ) -> Minima:
     """The local minima of `f(x, *args)` in a bounded domain, boundary minima included, best first.
 
@@ -43,6 +45,7 @@ def find_minima(
         args: Further arguments of f. New values of numbers and arrays in it do not recompile.
         max_evals: The budget; a gradient or a Hessian-vector product counts as one more evaluation.
         embed: Maps x to a vector on which equivalent minima coincide, so that one of each is listed.
+        mesh: Devices to split each round of starts over.
 
     >>> import jax.numpy as jnp
     >>> from mso_jax import Box
@@ -50,7 +53,7 @@ def find_minima(
     >>> sorted(round(float(x), 3) for x in found.points)
     [10.996, 17.279, 23.562, 29.845]
     """
-    found, common = search(Descent(BoundFunction.of(f, args, "f"), Space.of(domain)), key, max_evals, embed)
+    found, common = search(Descent(BoundFunction.of(f, args, "f"), Space.of(domain)), key, max_evals, embed, mesh)
     return Minima(values=found.values, **common)
 
 

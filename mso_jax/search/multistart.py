@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from scipy.stats import qmc
 
 from mso_jax._static import tuned_jit
@@ -61,11 +62,11 @@ def _offspring(catalogue: Catalogue, space: Space, random: np.random.Generator, 
 
 
 def search(
-    method: LocalMethod, key: jax.Array, max_evals: float, embed: Embedding | None
+    method: LocalMethod, key: jax.Array, max_evals: float, embed: Embedding | None, mesh: Mesh | None
 ) -> tuple[Entries, dict[str, Any]]:
     """The solutions, and the fields of `Found` that do not depend on their kind."""
     check_between("max_evals", max_evals, low=0)
-    random, runner, space = host_generator(key), Runner(method, max_evals), method.space
+    random, runner, space = host_generator(key), Runner(method, max_evals, mesh), method.space
     catalogue, patience = Catalogue(runner, random, embed), Patience(method.least_rounds * runner.batch)
     sobol = qmc.Sobol(space.size, rng=random)
     while not patience.over and (count := runner.affordable(runner.batch)[0]) > (

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from mso_jax import _tree
-from mso_jax._static import CPU_OPTIONS, is_eager, tuned_jit
+from mso_jax._static import CPU_OPTIONS, is_eager, on_cpu, tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.solving.lanes import Columns, LaneProgram, Lanes, block_bytes
 
@@ -156,6 +156,15 @@ def with_auto_axes(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
+def to_host(array: Any) -> np.ndarray:
+    """A result in NumPy, gathered from every process if it is spread over several."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        from jax.experimental import multihost_utils
+
+        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+    return np.asarray(array)
+
+
 def shard_rows(function: Any, mesh: Mesh, shared: Tree, rows: Tree) -> Tree:
     """`function(shared, rows)` with the leading axis of `rows` and of the result split over a mesh."""
     split = PartitionSpec(mesh.axis_names)
@@ -165,7 +174,7 @@ def shard_rows(function: Any, mesh: Mesh, shared: Tree, rows: Tree) -> Tree:
     return jax.tree.map(lambda x: x[: _count(rows)], sharded(shared, _pad_rows(rows, mesh.size)))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(tuned_jit, safe_sums=True, static_argnums=(2, 3))
 def _run_on_mesh(program: LaneProgram, items: Tree, mesh: Mesh, together: bool) -> Tree:
     return shard_rows(lambda shared, rows: _run_share(shared, rows, 0, 1, together), mesh, program, items)
 
@@ -182,6 +191,6 @@ def run(program: LaneProgram, items: Tree, *, together: bool = False, mesh: Mesh
     if mesh is not None:
         return _run_on_mesh(program, items, mesh, together)
     threads = min(_cores(), _count(items) // 2, _tree.size(items) // _NUMBERS_PER_THREAD)
-    if threads > 1 and jax.default_backend() == "cpu" and is_eager():
+    if threads > 1 and on_cpu() and is_eager():
         return _run_on_threads(program, items, threads, together)
     return _in_one_call(program, items, np.int32(0), 1, together)

@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 from mso_jax import _tree
-from mso_jax._static import FUSES_SUMS_WRONGLY
+from mso_jax._static import FUSES_SUMS_WRONGLY, on_cpu
 from mso_jax._tree import Tree
 from mso_jax.solving import scalarize
 from mso_jax.solving.shield import shielded
@@ -49,7 +49,7 @@ _MAX_SCALARS = 96
 
 def block_bytes() -> int:
     """How much working memory one block of rows may take."""
-    return 3 * _CACHE_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES
+    return 3 * _CACHE_BYTES if on_cpu() else _ACCELERATOR_BYTES
 
 
 def _bytes(leaves: Any) -> int:
@@ -66,7 +66,7 @@ def _plan(count: int, state: Tree, step: core.ClosedJaxpr, own_core: bool) -> Pl
     on_scalars = scalars <= min(_MAX_SCALARS, 32 + count // 256) and scalarize.is_all_small(step.jaxpr)
     # A method with much state for few variables takes few steps, so its lanes must be refilled often.
     round_steps = 5 if on_scalars and scalars > 32 else 31
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), round_steps, on_scalars)
     if on_scalars or own_core:
         width = min(_MAX_CPU_WIDTH, _CACHE_BYTES // lane_bytes)
@@ -121,6 +121,10 @@ class Lanes:
                 for column in (value.grid.flat if split_outputs and scalarize.is_small(aval) else [value.whole])
             ]
 
-        one_lane = on_scalars if self.plan.on_scalars else core.jaxpr_as_fun(shielded(traced) if FUSES_SUMS_WRONGLY else traced)
+        one_lane = (
+            on_scalars
+            if self.plan.on_scalars
+            else core.jaxpr_as_fun(shielded(traced) if FUSES_SUMS_WRONGLY else traced)
+        )
         block = one_lane if self.plan.width == 1 else jax.vmap(one_lane, axis_size=self.plan.width)
         return lambda *groups: list(block(*(column for group in groups for column in group)))

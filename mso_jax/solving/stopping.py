@@ -88,7 +88,9 @@ class Watch(NamedTuple):
 
         stuck = evals - quiet_since > _PATIENCE + evals // 8
         fleeing = self.is_far(size) & (moved > 0.01 * size) & (residual >= self.highest) & (evals > _PATIENCE)
-        fleeing |= stuck & self.is_far(size) & ~(residual < jnp.minimum(1e3 * self.lowest, 1e15))  # held back only by overflow
+        fleeing |= (
+            stuck & self.is_far(size) & ~(residual < jnp.minimum(1e3 * self.lowest, 1e15))
+        )  # held back only by overflow
         verdict = jnp.where(explores, code(Status.STALLED), code(Status.PRECISION_LIMIT))
         verdict = jnp.where(fleeing | ~jnp.isfinite(size), code(Status.DIVERGED), jnp.where(stuck, verdict, RUNNING))
         lowest, highest = jnp.fmin(self.lowest, residual), jnp.fmax(self.highest, residual)

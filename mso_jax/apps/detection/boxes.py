@@ -13,6 +13,12 @@ def from_corners(ends: Any) -> Any:
     return xp.concat([(ends[..., :2] + ends[..., 2:]) / 2, ends[..., 2:] - ends[..., :2]], axis=-1)
 
 
+def from_logarithmic(points: Any) -> Any:
+    """Boxes from rows that begin `(centre x, centre y, log size, log aspect)`."""
+    xp, size, aspect = points.__array_namespace__(), points[..., 2:3], points[..., 3:4]
+    return xp.concat([points[..., :2], xp.exp(size + aspect), xp.exp(size - aspect)], axis=-1)
+
+
 def overlaps(first: Any, second: Any) -> Any:
     """The intersection over union of each of (n, 4) boxes with each of (m, 4)."""
     xp, a, b = first.__array_namespace__(), corners(first)[:, None], corners(second)

@@ -121,14 +121,19 @@ def _listing(path: pathlib.Path, split: str | None, notes: collections.Counter[s
 def _voc(root: pathlib.Path, names: pathlib.Path | None) -> Listing:
     files = {file.stem: file for file in sorted([*root.glob("*.xml"), *root.glob("[Aa]nnotations/*.xml")])}
     folders = [folder for folder in (root, root / "images", root / "JPEGImages") if folder.is_dir()]
-    images = {file.stem: file for folder in folders for file in folder.iterdir() if file.suffix.lower() in _IMAGE_SUFFIXES}
+    images = {
+        file.stem: file for folder in folders for file in folder.iterdir() if file.suffix.lower() in _IMAGE_SUFFIXES
+    }
     lines = files if names is None else map(str.strip, names.read_text("utf-8-sig").splitlines())
     for name in filter(None, lines):
         if name not in files:
             raise ValueError(f"{names} lists {name!r}, which has no XML file in {root / 'Annotations'}")
         try:
             tree = ElementTree.parse(files[name])
-            fields = [[box.findtext(tag, "") for tag in ("xmin", "ymin", "xmax", "ymax")] for box in tree.findall("object/bndbox")]
+            fields = [
+                [box.findtext(tag, "") for tag in ("xmin", "ymin", "xmax", "ymax")]
+                for box in tree.findall("object/bndbox")
+            ]
             boxes = [list(map(float, row)) for row in fields]
         except (ElementTree.ParseError, ValueError) as error:
             raise ValueError(f"{files[name]} is not a valid Pascal VOC file: {error}") from None

@@ -8,17 +8,17 @@ import numpy as np
 from scipy.stats import qmc
 
 from mso_jax.apps.detection import images
-from mso_jax.apps.detection.boxes import corners, overlaps
-from mso_jax.apps.detection.family import Settings, detection_family, fixed_places
+from mso_jax.apps.detection.boxes import corners, from_logarithmic, overlaps
+from mso_jax.apps.detection.family import FIXED_PLACES, Settings, detection_family
 from mso_jax.learned import storage
 from mso_jax.learned.operator import ProxOperator, from_file
 from mso_jax.learned.storage import PathLike
 
-STARTS = 512
-ROLLOUT_STEPS = {"prox": 6, "gol": 20, "fn": 1}
-CONFIDENT = 0.5
-_SAME_BOX, _SAME_OBJECT = 0.7, 0.5  # intersection over union
-_LEAST_STARTS = 2
+STARTS = 1024
+ROLLOUT_STEPS = {"prox": 3, "gol": 20, "fn": 1}
+CONFIDENT = 0.6
+_SAME_BOX, _SAME_OBJECT = 0.7, 0.4  # intersection over union
+_LEAST_STARTS = 3
 
 
 class Detections(NamedTuple):
@@ -69,7 +69,7 @@ class Detector:
     def _starts(self) -> np.ndarray:
         space = self.prox.family.space
         if self.settings.method == "fn":
-            return fixed_places(self.prox.family)[None]
+            return FIXED_PLACES[None]
         return (space.center + space.extent * (qmc.Sobol(5, rng=0).random(STARTS) - 0.5)).astype("f4")
 
     def trajectory(self, image: Any) -> np.ndarray:
@@ -78,7 +78,7 @@ class Detector:
         path = np.asarray(self.prox.trajectory(self._starts, seen, ROLLOUT_STEPS[self.settings.method]))
         if self.settings.method == "fn":
             return np.pad(path[0].swapaxes(0, 1), ((0, 0), (0, 0), (0, 1)), constant_values=1)
-        return path
+        return np.concatenate([from_logarithmic(path), path[..., 4:]], axis=-1)
 
     def relative_boxes(self, image: Any) -> tuple[np.ndarray, np.ndarray]:
         """The boxes as `(centre x, centre y, width, height)` in shares of the image, and their scores."""

@@ -1,24 +1,16 @@
-"""Detection as a `Family`. A point is a box and its confidence; a task is an image with its true boxes."""
+"""Detection as a `Family`. A task is an image with its true boxes.
+
+A point is `(centre x, centre y, log size, log aspect, confidence)`. In logarithms, uniform starts serve small
+objects as well as large ones.
+"""
 
 import dataclasses
 import functools
-import os
-from typing import Any
+from mso_jax.learned.losses import ProximalLoss
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-
-from mso_jax.apps.detection.boxes import overlaps
-from mso_jax.apps.detection.resnet import ResNet, Weights
-from mso_jax.domains import Box
-from mso_jax.learned.family import Family
-
-KN = {"C": 32, "G": 5, "ctx": 1.5, "lam": .5, "drop": .1, "cw": 1., "rel": 0, **eval("dict(%s)" % os.environ.get("KN", ""))}
-_CHANNELS, _GRID, _CONTEXT = KN["C"], KN["G"], KN["ctx"]
-_DROPPED = KN["drop"]
-FIXED_BOXES = 20
+_CHANNELS, _GRID, _CONTEXT = 32, 5, 1.5  # the grid spans this many box sides
+_DROPPED = 0.1  # of the backbone's channels, in training
+FIXED_PLACES = np.float32([[(i + 0.5) / 5, (j + 0.5) / 4, 0.2, 0.25] for i in range(5) for j in range(4)])
 
 Task = dict[str, Any]
 
@@ -32,7 +24,7 @@ class Settings:
     method: str  # "prox", "gol" or "fn"
     train_backbone: bool
     image_size: tuple[int, int]
-    smallest: tuple[float, float]  # of a box's width and height
+    smallest: tuple[float, float]  # of a box's log size and log aspect
     largest: tuple[float, float]
     data_digest: str
 
@@ -60,14 +52,17 @@ class ImageEncoder(nnx.Module):
         features = [x.astype(jnp.float32) for x in features]
         if not self.reducers:
             return features[0] / (features[0].std() + 1e-6), None
-        fine, coarse = (reduce(x) * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) for reduce, x in zip(self.reducers, features))
+        fine, coarse = (
+            reduce(x) * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)
+            for reduce, x in zip(self.reducers, features)
+        )
         # No summary: a vector that identifies the image would let the network memorise a small data set.
         return jnp.zeros(1, jnp.float32), fine + coarse.repeat(2, axis=0).repeat(2, axis=1)
 
 
 def _regional_probe(features: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The map on a grid over the box and its surroundings. Steps are in proportion to the box's size."""
-    height, width, _ = features.shape
+    (height, width, _), box = features.shape, from_logarithmic(x)
     ticks = _CONTEXT * np.linspace(-0.5, 0.5, _GRID, dtype="f4")
 
     def neighbours(center: jax.Array, side: jax.Array, cells: int) -> tuple[jax.Array, jax.Array]:
@@ -75,37 +70,58 @@ def _regional_probe(features: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.A
         cell = jnp.floor(position).astype(jnp.int32)[None] + np.int32([[0], [1]])
         return cell.clip(0, cells - 1), jnp.where((cell >= 0) & (cell < cells), 1 - jnp.abs(position - cell), 0)
 
-    (columns, across), (rows, down) = neighbours(x[0], x[2], width), neighbours(x[1], x[3], height)
+    (columns, across), (rows, down) = neighbours(x[0], box[2], width), neighbours(x[1], box[3], height)
     flat = features.reshape(height * width, -1)
     sampled = sum(
-        (down[i][:, None] * across[j])[..., None] * flat.at[rows[i][:, None] * width + columns[j]].get(mode="promise_in_bounds")
+        (down[i][:, None] * across[j])[..., None]
+        * flat.at[rows[i][:, None] * width + columns[j]].get(mode="promise_in_bounds")
         for i in (0, 1)
         for j in (0, 1)
     )
-    reach = jnp.append(0.2 * jnp.tile(x[2:4], 2) + 0.01, 0.2)
-    return jnp.concatenate([jnp.ravel(sampled), jnp.log(x[2:4]) + 2]), jnp.diag(reach)
+    reach = jnp.append(0.2 * box[2:], np.float32([0.2, 0.1, 0.2]))
+    return jnp.concatenate([jnp.ravel(sampled), x[2:4] + np.float32([2, 0])]), jnp.diag(reach)
 
 
-def _gaps(boxes: jax.Array, task: Task) -> jax.Array:
-    """The L1 distance from each box to each true box; infinite for the padding."""
-    return jnp.where(task["boxes"][:, 2] > 0, jnp.abs(boxes[:, None] - task["boxes"]).sum(axis=2), jnp.inf)
+def _gaps(x: jax.Array, task: Task) -> jax.Array:
+    """The L1 distance from a point's box to each true box, in units of that box; infinite for the padding."""
+    box, real = from_logarithmic(x), task["boxes"][:, 2] > 0
+    centers, sides = task["boxes"][:, :2], jnp.where(real[:, None], task["boxes"][:, 2:], 1)
+    gaps = jnp.sum(jnp.abs(box[:2] - centers) / sides + 0.5 * jnp.abs(jnp.log(box[2:] / sides)), axis=1)
+    return jnp.where(real, gaps, jnp.inf)
 
 
 def nearest_box(x: jax.Array, task: Task) -> jax.Array:
-    """The distance to the nearest true box, plus the error of the confidence that this box is a match.
+    """The distance to the nearest true box, plus the error of the confidence that x's box is a match.
 
-    The confidence is what lets a start end at nothing, on the background or in an empty image.
+    The distance levels off, so that a start settles on what it can see and is not drawn towards the average of
+    distant objects. The confidence lets a start end at nothing.
     """
-    gap = _gaps(x[None, :4], task).min()
-    matched = jax.lax.stop_gradient(jax.nn.sigmoid(20 * (overlaps(x[None, :4], task["boxes"]).max() - 0.5)))
-    return jnp.where(jnp.isfinite(gap), gap, 0) + KN["cw"] * (x[4] - matched) ** 2
+    gap = _gaps(x, task)[jnp.argmin(_gaps(task.get("start", x), task))]
+    overlap = jax.lax.stop_gradient(overlaps(from_logarithmic(x)[None], task["boxes"]).max())
+    doubt = x[4] - jax.nn.sigmoid(20 * (overlap - 0.5))
+    return jnp.log1p(jnp.where(jnp.isfinite(gap), gap, 0) / 0.5) + doubt**2
+
+
+@dataclasses.dataclass(frozen=True)
+class NearestToStartLoss(ProximalLoss):
+    """The proximal loss, on the true box nearest to the start, where the exact proximal step leads.
+
+    Choosing by the network's output lets it settle on the commonest kind of object and never learn the others.
+    """
+
+    weight: float = 0.2
+
+    def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Task) -> jax.Array:
+        return super().__call__(family, output, start, {**task, "start": start})
 
 
 def two_sided(boxes: jax.Array, task: Task) -> jax.Array:
     """FN's loss: from each predicted box to the nearest true one, and back."""
-    gaps = _gaps(boxes, task)
+    gaps = jnp.where(task["boxes"][:, 2] > 0, jnp.abs(boxes[:, None] - task["boxes"]).sum(axis=2), jnp.inf)
     sides = gaps.min(axis=0), gaps.min(axis=1)
-    return jnp.stack([jnp.where(jnp.isfinite(side), side, 0).sum() / jnp.maximum(jnp.isfinite(side).sum(), 1) for side in sides]).sum()
+    return jnp.stack(
+        [jnp.where(jnp.isfinite(side), side, 0).sum() / jnp.maximum(jnp.isfinite(side).sum(), 1) for side in sides]
+    ).sum()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,12 +131,7 @@ class FixedHeadLoss:
     weight: float = 1.0
 
     def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Task) -> jax.Array:
-        return family.value(fixed_places(family).ravel() + output - start, task)
-
-
-def fixed_places(family: Family) -> np.ndarray:
-    centers = (np.indices((5, 4)).reshape(2, -1).T + 0.5) / [5, 4]
-    return np.hstack([centers, family.space.unflatten(family.space.center)[:, 2:]]).astype("f4")
+        return family.value(FIXED_PLACES.ravel() + output - start, task)
 
 
 def _drop_channels(task: Task, key: jax.Array) -> Task:
@@ -136,11 +147,10 @@ def detection_family(settings: Settings, weights: Weights | None = None) -> Fami
     lower, upper, fixed = [0, 0, *settings.smallest], [1, 1, *settings.largest], settings.method == "fn"
     return Family(
         two_sided if fixed else nearest_box,
-        Box(np.tile(lower, (FIXED_BOXES, 1)), upper) if fixed else Box([*lower, 0], [*upper, 1]),
+        Box(np.zeros_like(FIXED_PLACES), 1) if fixed else Box([*lower, 0], [*upper, 1]),
         name="detection",
         settings=dataclasses.asdict(settings),
         observe=lambda task: {name: value for name, value in task.items() if name != "boxes"},
-        proximal_weight=KN["lam"],
         augment=_drop_channels,
         encoder=functools.partial(ImageEncoder, settings, weights),
         probe=_regional_probe if settings.features == "regional" else None,

@@ -43,13 +43,19 @@ def pretrained(name: str, folder: str | os.PathLike[str] | None = None) -> Weigh
 class _Conv(nnx.Module):
     """A convolution with its batch normalisation folded in."""
 
-    def __init__(self, weights: Weights | None, names: tuple[str, str], shape: tuple[int, int, int], stride: int, trainable: bool) -> None:
+    def __init__(
+        self, weights: Weights | None, names: tuple[str, str], shape: tuple[int, int, int], stride: int, trainable: bool
+    ) -> None:
         size, inputs, outputs = shape
         kernel, bias = np.zeros((size, size, inputs, outputs), "f4"), np.zeros(outputs, "f4")
         if weights is not None:
             if np.shape(weights.get(f"{names[0]}.weight", ())) != (outputs, inputs, size, size):
-                raise ValueError(f"the weights are for another network: {names[0]}.weight is absent or has another shape")
-            gain, shift, mean, variance = (weights[f"{names[1]}.{part}"] for part in ("weight", "bias", "running_mean", "running_var"))
+                raise ValueError(
+                    f"the weights are for another network: {names[0]}.weight is absent or has another shape"
+                )
+            gain, shift, mean, variance = (
+                weights[f"{names[1]}.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
+            )
             gain = gain / np.sqrt(variance + 1e-5)
             kernel, bias = weights[f"{names[0]}.weight"].transpose(2, 3, 1, 0) * gain, shift - mean * gain
         self.stride, self.unit, variable = stride, _GENTLE if trainable else 1.0, nnx.Param if trainable else Statistic
@@ -58,12 +64,16 @@ class _Conv(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.kernel[...]
         padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-        result = jax.lax.conv_general_dilated(x, kernel, (self.stride,) * 2, padding, None, None, layout, precision="highest")
+        result = jax.lax.conv_general_dilated(
+            x, kernel, (self.stride,) * 2, padding, None, None, layout, precision="highest"
+        )
         return self.unit * (result + self.bias[...])
 
 
 class _Block(nnx.Module):
-    def __init__(self, weights: Weights | None, name: str, widths: tuple[int, int, int], stride: int, trainable: bool) -> None:
+    def __init__(
+        self, weights: Weights | None, name: str, widths: tuple[int, int, int], stride: int, trainable: bool
+    ) -> None:
         inputs, inner, outputs = widths
         layers = [((3, inputs, inner), stride), ((3, inner, outputs), 1)]
         if outputs != inner:

@@ -23,7 +23,9 @@ class Scores(NamedTuple):
     wp: float
 
     def __str__(self) -> str:
-        return "  ".join(f"{name} {value:.3f}" for name, value in zip(("precision", "recall", "F1", "AP", "WD", "WP"), self))
+        return "  ".join(
+            f"{name} {value:.3f}" for name, value in zip(("precision", "recall", "F1", "AP", "WD", "WP"), self)
+        )
 
 
 def _matches(boxes: np.ndarray, truth: np.ndarray) -> list[bool]:
@@ -52,7 +54,9 @@ def score(results: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Score
     ap = np.sum(np.diff(found, prepend=0) * envelope) / max(objects, 1)
     right = sum(hits)
     f1 = 2 * right / max(len(hits) + objects, 1)
-    return Scores(right / max(len(hits), 1), right / max(objects, 1), f1, float(ap), *np.mean(agreement, axis=0).tolist())
+    return Scores(
+        right / max(len(hits), 1), right / max(objects, 1), f1, float(ap), *np.mean(agreement, axis=0).tolist()
+    )
 
 
 def evaluate(detector: Detector, dataset: Dataset, progress: bool = True) -> Scores:

@@ -16,6 +16,7 @@ from mso_jax.apps.detection.datasets import Dataset
 from mso_jax.apps.detection.detector import Detector
 from mso_jax.apps.detection.family import (
     FixedHeadLoss,
+    NearestToStartLoss,
     Settings,
     Task,
     backbone_features,
@@ -23,10 +24,10 @@ from mso_jax.apps.detection.family import (
     detection_family,
 )
 from mso_jax.apps.detection.resnet import LAYOUTS, Weights, pretrained
-from mso_jax.learned.training import train, train_gol, train_prox
+from mso_jax.learned.training import train, train_gol
 
 _VIEWS = 1600  # a small data set is enlarged to about this many by flips and crops
-_DEFAULTS = {"steps": 4000, "width": 128, "blocks": 2, "batch_tasks": 8, "batch_points": 48, "rollout_steps": 3, "learning_rate": 0.01}
+_DEFAULTS = {"steps": 4000, "width": 128, "blocks": 2, "batch_tasks": 8, "batch_points": 96, "rollout_steps": 2}
 
 
 class Views(Sequence[Task]):
@@ -68,10 +69,11 @@ def _measure(dataset: Dataset, resolution: int) -> dict[str, Any]:
         raise ValueError("the data set has no boxes to learn from")
     aspect = np.median([example.size[0] / example.size[1] for example in dataset.examples])
     sides = resolution * np.minimum([aspect, 1 / aspect], 1)
+    shapes = np.log(boxes[:, 2:]) @ [[0.5, 0.5], [0.5, -0.5]]
     return {
         "image_size": tuple(max(32, 16 * round(side / 16)) for side in sides.tolist()),
-        "smallest": tuple((0.7 * np.quantile(boxes[:, 2:], 0.005, axis=0)).round(4).clip(1e-3).tolist()),
-        "largest": tuple((1.25 * boxes[:, 2:].max(axis=0)).round(4).clip(0.01, 1).tolist()),
+        "smallest": tuple((np.quantile(shapes, 0.002, axis=0) - 0.1).round(3).tolist()),
+        "largest": tuple((np.quantile(shapes, 0.998, axis=0) + 0.1).round(3).tolist()),
         "data_digest": hashlib.sha256(boxes.tobytes()).hexdigest()[:12],
     }
 
@@ -116,4 +118,4 @@ def train_detector(
         return Detector(train(family, key, lambda _: FixedHeadLoss(), **{**_DEFAULTS, **single, **options}))
     if method == "gol":
         return Detector(train_gol(family, key, 0.01, **{**_DEFAULTS, **options}))
-    return Detector(train_prox(family, key, **{**_DEFAULTS, **options}))
+    return Detector(train(family, key, lambda _: NearestToStartLoss(), **{**_DEFAULTS, **options}))

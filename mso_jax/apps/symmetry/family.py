@@ -39,7 +39,11 @@ def task_of(shape: Shape) -> Task:
     nearest = occupant[tuple(ndimage.distance_transform_edt(occupant < 0, return_distances=False, return_indices=True))]
     nodes = np.moveaxis(np.indices(occupant.shape, np.float32), 0, -1) * _CELL - _HALF_WIDTH
     field = np.linalg.norm(nodes - samples.astype("f4")[nearest], axis=-1)
-    return {"points": np.resize(samples, (POINTS, 3)).astype("f4"), "field": field, "moments": shape.moments.astype("f4")}
+    return {
+        "points": np.resize(samples, (POINTS, 3)).astype("f4"),
+        "field": field,
+        "moments": shape.moments.astype("f4"),
+    }
 
 
 def distance(field: jax.Array, points: Sequence[jax.Array]) -> jax.Array:

@@ -9,7 +9,10 @@ _MIRROR_Y, _MIRROR_Z = np.diag([1.0, -1, 1]), np.diag([1.0, 1, -1])
 
 def _frustum(random: np.random.Generator, sides: int, radius: float, height: float) -> np.ndarray:
     angles = 2 * np.pi * np.arange(sides) / sides
-    ring, taper = np.column_stack([np.cos(angles), np.sin(angles), np.zeros(sides)]), random.choice([1, 1, random.random()])
+    ring, taper = (
+        np.column_stack([np.cos(angles), np.sin(angles), np.zeros(sides)]),
+        random.choice([1, 1, random.random()]),
+    )
     return np.vstack([radius * ring - [0, 0, height], taper * radius * ring + [0, 0, height]])
 
 
@@ -39,7 +42,9 @@ def random_shape(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         order = random.choice([3, 4, 4, 5, 6, 6, 6, 8, 10, 12])
         group, length = Rotation.create_group(f"C{order}").as_matrix(), 10 ** random.uniform(-1, 0.4)
         for _ in range(random.integers(1, 4)):
-            section = _frustum(random, random.choice([order, 24]), random.uniform(0.2, 1), length * random.uniform(0.2, 1))
+            section = _frustum(
+                random, random.choice([order, 24]), random.uniform(0.2, 1), length * random.uniform(0.2, 1)
+            )
             body.append(section + np.array([0, 0, length * random.uniform(-1, 1)]))
         pieces = [0.6 * piece * [1, 1, length] for piece in pieces[: random.integers(0, 3)]]
     elif kind == "mirrored" and random.random() < 0.4:
@@ -47,7 +52,9 @@ def random_shape(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     if kind != "lump":
         group = _with_mirror(group, _MIRROR_Y)
     hulls = [(corners, ConvexHull(corners).simplices) for corners in body]
-    hulls += [(corners @ move, faces) for corners in pieces for faces in [ConvexHull(corners).simplices] for move in group]
+    hulls += [
+        (corners @ move, faces) for corners in pieces for faces in [ConvexHull(corners).simplices] for move in group
+    ]
     if kind in ("mirrored", "turned") and random.random() < 0.35:
         hulls += [(corners @ _MIRROR_Z, faces) for corners, faces in hulls]
     firsts = np.cumsum([0] + [len(corners) for corners, _ in hulls])

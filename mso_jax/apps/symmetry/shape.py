@@ -59,7 +59,9 @@ class Shape:
         corners -= middle
         # A triangle's second moment is that of its corners and of their sum, over 12.
         ends = [corners.sum(axis=1), *corners.swapaxes(0, 1)]
-        moments, self._axes = np.linalg.eigh(sum((end.T * self._weights) @ end for end in ends) / (12 if self.is_mesh else 2))
+        moments, self._axes = np.linalg.eigh(
+            sum((end.T * self._weights) @ end for end in ends) / (12 if self.is_mesh else 2)
+        )
         if not moments[1] > 1e-14 * moments[2]:
             raise ValueError("the shape is a point or a line, which has no surface")
         self._center, self.radius = origin + middle, float(np.sqrt(np.einsum("ijk,ijk->ij", corners, corners).max()))
@@ -92,7 +94,9 @@ class Shape:
 
     def _scatter(self, weights: np.ndarray, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         shares = np.cumsum(weights)
-        faces = np.searchsorted(shares, (np.arange(count) + random.random()) / count * shares[-1]).clip(max=len(shares) - 1)
+        faces = np.searchsorted(shares, (np.arange(count) + random.random()) / count * shares[-1]).clip(
+            max=len(shares) - 1
+        )
         # A two-dimensional golden sequence spreads each triangle's points evenly; folding maps it onto the triangle.
         steps = (np.arange(count)[:, None] * [0.7548776662466927, 0.5698402909980532] + random.random(2)) % 1
         steps = np.where(steps.sum(axis=1, keepdims=True) > 1, 1 - steps, steps)
@@ -127,10 +131,14 @@ class Shape:
         if self.is_mesh and len(rows):
             # trimesh's thresholds are absolute, and would misjudge the small triangles of a fine mesh.
             local = (corners - flat[rows, None]) * 1e4
-            offsets[found] = require("trimesh", "symmetry").triangles.closest_point(local, np.zeros((len(rows), 3))) / -1e4
+            offsets[found] = (
+                require("trimesh", "symmetry").triangles.closest_point(local, np.zeros((len(rows), 3))) / -1e4
+            )
         else:
             offsets[found] = flat[rows] - corners[:, 0]
-        distances = np.where(found, np.nan_to_num(np.sqrt(np.einsum("ijk,ijk->ij", offsets, offsets)), nan=np.inf), np.inf)
+        distances = np.where(
+            found, np.nan_to_num(np.sqrt(np.einsum("ijk,ijk->ij", offsets, offsets)), nan=np.inf), np.inf
+        )
         best = np.arange(len(flat)), distances.argmin(axis=1)
         distance, direction = distances[best], np.nan_to_num(offsets[best])
         if self.is_mesh:

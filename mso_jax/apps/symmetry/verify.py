@@ -79,7 +79,9 @@ class Judge:
         extra = self._points[:0] if telling is None else telling
         for count, steps, reach in ((96, 5, 0.1), (768, 8, 0.03)):
             points = np.vstack([self._points[: count if self.shape.is_mesh else 4 * count], extra])
-            planes, distances = self._fit(planes, points, steps * (1 if self.shape.is_mesh else 3), reach + 3 * self.tolerance)
+            planes, distances = self._fit(
+                planes, points, steps * (1 if self.shape.is_mesh else 3), reach + 3 * self.tolerance
+            )
             plausible = np.mean(distances > 2 * self.tolerance, axis=1) < 0.1
             ranking = np.argsort(distances[plausible].clip(max=1).mean(axis=1))
             planes = distinct(planes[plausible][ranking], self.resolution)

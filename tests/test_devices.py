@@ -1,0 +1,131 @@
+"""Several devices, several processes, and lowering for accelerators."""
+
+import os
+import pathlib
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mso_jax as mso
+from mso_jax.apps import cuts, sparse, symmetry
+from mso_jax.learned import training, update
+from mso_jax.solving import engine, lanes
+from tests.helpers import METHODS, build
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def launch(folder, *arguments, devices):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, "-m", "tests.sharded_job", str(folder), *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, env=environment)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    from tests.sharded_job import job
+
+    return job(None, tmp_path_factory.mktemp("single"))
+
+
+def assert_same(expected, file):
+    for name, value in np.load(file).items():
+        np.testing.assert_allclose(value, expected[name], atol=2e-3 if name == "rollout" else 1e-5, err_msg=name)
+
+
+def test_virtual_devices_and_two_processes_match_one_device(expected, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    jobs = [launch(tmp_path / "virtual", devices=4)]
+    jobs += [launch(tmp_path / f"process{number}", address, number, devices=2) for number in (0, 1)]
+    try:
+        assert [job.wait(timeout=400) for job in jobs] == [0, 0, 0]
+    finally:
+        for job in jobs:
+            job.kill()
+    for name in ("virtual", "process0", "process1"):
+        assert_same(expected, tmp_path / name / "results.npz")
+    assert (tmp_path / "process0" / "model").exists() and not (tmp_path / "process1" / "model").exists()
+
+
+def assert_portable(function, *arguments):
+    for platform in ("cuda", "tpu"):
+        text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+        targets = set(re.findall(r"custom_call @([\w.]+)", text))
+        assert not [name for name in targets if re.search("callback|lapack|cpu|host", name, re.I)], platform
+        assert not re.search(r"stablehlo\.(send|recv|outfeed|infeed)", text)
+
+
+@pytest.fixture
+def accelerator_layout(monkeypatch):
+    monkeypatch.setattr(lanes, "on_cpu", lambda: False)
+
+
+@pytest.mark.usefixtures("accelerator_layout")
+@pytest.mark.parametrize("name", METHODS)
+def test_solves_lower_for_accelerators(name):
+    F, domain = (lambda z, A: (A @ z[0], z[1])), (mso.Simplex(20), mso.Ball(2))
+    starts = (jnp.ones((7, 20)), jnp.ones((7, 2)))
+    assert_portable(lambda A: mso.solve_batch(F, starts, build(name), (A,), domain), jnp.eye(20))
+
+
+def test_implicit_gradients_lower_for_accelerators():
+    assert_portable(jax.grad(lambda c: mso.solve(lambda z: z**2 - c, jnp.ones(3)).value.sum()), 2.0)
+
+
+def test_accelerator_layout_gives_the_same_answers(accelerator_layout, monkeypatch):
+    monkeypatch.setattr(lanes, "_ACCELERATOR_BYTES", 4096)  # forces refilling
+    targets = jnp.linspace(1, 4, 500)[:, None] * jnp.ones(20)
+    solved = mso.solve_batch(lambda z, c: z**2 - c, targets, mso.mdeg(0.1), (targets,), args_axes=0)
+    np.testing.assert_allclose(solved.value, targets**0.5, rtol=1e-5)
+
+
+class Captured(Exception):
+    pass
+
+
+def first_call(monkeypatch, owner, name, action, skip=0):
+    """The arguments that `action` passes to the compiled function behind a host-side driver."""
+    real, calls = getattr(owner, name), []
+
+    def spy(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) > skip:
+            raise Captured
+        return real(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(Captured):
+        patch.setattr(owner, name, spy)
+        action()
+    return calls[-1]
+
+
+SEARCHES = {
+    "find_minima": (lambda key: mso.find_minima(jnp.sum, mso.Ball(3), key), 0),
+    "find_equilibria": (lambda key: mso.find_equilibria(jnp.sin, mso.Simplex(3), key), 0),
+    "sparse_recovery": (lambda key: sparse.sparse_recovery(np.ones((2, 3)), [1, 2], 0.1, 0.5, key), 0),
+    "max_cut": (lambda key: cuts.max_cut(np.ones((4, 4)), key), 1),
+}
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_search_loops_lower_for_accelerators(name, key, monkeypatch):
+    action, skip = SEARCHES[name]
+    assert_portable(engine.run, *first_call(monkeypatch, engine, "run", lambda: action(key), skip))
+
+
+def test_training_and_rollout_lower_for_accelerators(key, monkeypatch):
+    action = lambda: mso.train_prox(mso.problems.conic(), key, progress=False, blocks=1, rollout_steps=1)
+    recipe, mesh, state, pool, _, stop = first_call(monkeypatch, training, "train_until", action)
+    assert_portable(lambda state: update.train_until(recipe, mesh, state, pool, key, stop).prox.losses, state)
+    assert_portable(lambda x: state.prox.rollout(x, jnp.ones(6)), jnp.ones((5, 2)))
+    task = {"points": jnp.ones((256, 3)), "field": jnp.ones((48,) * 3), "moments": jnp.ones(3)}
+    planes = {"normal": jnp.ones((5, 3)), "offset": jnp.ones(5)}
+    assert_portable(lambda task: symmetry.family.shipped_operator().rollout(planes, task), task)
