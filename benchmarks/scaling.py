@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import functools
 import pathlib
 import subprocess
 import sys
@@ -101,7 +102,7 @@ def growth():
         ),
     ]
     for name, size, make, run in jobs:
-        small, large = side_by_side(*(lambda x=make(n), run=run: run(x) for n in (size, 10 * size)), least=2)
+        small, large = side_by_side(*(functools.partial(run, make(n)) for n in (size, 10 * size)), least=2)
         row(name, f"{size:,}", duration(small.run), duration(large.run), f"{large.run / small.run:.1f}x")
     script = """
 import resource, time, numpy as np, mso_jax as mso

@@ -4,6 +4,13 @@ import collections
 import pathlib
 import sys
 from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import tyro
+
+Files = Annotated[list[pathlib.Path], tyro.conf.arg(metavar="FILE...")]
+Model = Annotated[pathlib.Path, tyro.conf.arg(metavar="MODEL")]
+Data = Annotated[pathlib.Path, tyro.conf.arg(metavar="DATA")]
 
 
 def complain(message: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 
 from mso_jax import plot
-from mso_jax.commands.common import for_each, output_names
+from mso_jax.commands.common import Data, Files, Model, for_each, output_names
 
 
 def _read(data: pathlib.Path, split: str | None, usual: str, max_objects: int | None) -> Any:
@@ -20,7 +20,7 @@ def _read(data: pathlib.Path, split: str | None, usual: str, max_objects: int | 
 
 
 def train(
-    data: pathlib.Path,
+    data: Data,
     /,
     out: pathlib.Path,
     split: str | None = None,
@@ -65,9 +65,7 @@ def train(
     print(f"Wrote {out}")
 
 
-def predict(
-    model: pathlib.Path, images: list[pathlib.Path], /, json: bool = False, draw: pathlib.Path | None = None
-) -> int:
+def predict(model: Model, images: Files, /, json: bool = False, draw: pathlib.Path | None = None) -> int:
     """Print the boxes in each image as x, y, width and height in pixels, with the share of starts that reach each.
 
     Args:
@@ -98,9 +96,7 @@ def predict(
     return status
 
 
-def evaluate(
-    model: pathlib.Path, data: pathlib.Path, /, split: str | None = None, max_objects: int | None = None
-) -> None:
+def evaluate(model: Model, data: Data, /, split: str | None = None, max_objects: int | None = None) -> None:
     """Print precision, recall, F1 and AP at IoU 0.5, and the witness metrics WD and WP.
 
     Args:

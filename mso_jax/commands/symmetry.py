@@ -8,7 +8,7 @@ import jax
 
 import mso_jax as mso
 from mso_jax import plot as figures
-from mso_jax.commands.common import for_each, output_names
+from mso_jax.commands.common import Files, for_each, output_names
 from mso_jax.minmax.hyperparameters import check_between
 
 
@@ -24,16 +24,15 @@ def _report(file: pathlib.Path, found: Any) -> str:
     if found.sphere is not None:
         return f"{file}: a sphere; every plane through {_vector(place(found.sphere), 10)} is a mirror plane"
     for point, direction in found.axes:
-        lines.append(
-            f"  and every plane through the axis at {_vector(place(point), 10)} along {_vector(direction.round(6) + 0, 6)}"
-        )
+        line = f"at {_vector(place(point), 10)} along {_vector(direction.round(6) + 0, 6)}"
+        lines.append(f"  and every plane through the axis {line}")
     for normal, offset, error in found.planes:
         lines.append(f"  normal {_vector(normal.round(10) + 0, 10)}  offset {offset:.12g}  error {error:.2g}")
     return "\n".join(lines)
 
 
 def symmetry(
-    files: list[pathlib.Path],
+    files: Files,
     /,
     tolerance: float | None = None,
     json: bool = False,

@@ -16,9 +16,9 @@ from mso_jax.learned.storage import PathLike
 
 STARTS = 1024
 ROLLOUT_STEPS = {"prox": 3, "gol": 20, "fn": 1}
-CONFIDENT = 0.6
+CONFIDENT = 0.7
 _SAME_BOX, _SAME_OBJECT = 0.7, 0.4  # intersection over union
-_LEAST_STARTS = 3
+_LEAST_STARTS = 4
 
 
 class Detections(NamedTuple):
@@ -68,16 +68,18 @@ class Detector:
     @functools.cached_property
     def _starts(self) -> np.ndarray:
         space = self.prox.family.space
-        if self.settings.method == "fn":
-            return FIXED_PLACES[None]
         return (space.center + space.extent * (qmc.Sobol(5, rng=0).random(STARTS) - 0.5)).astype("f4")
 
     def trajectory(self, image: Any) -> np.ndarray:
         """Every start at every step: `(centre x, centre y, width, height, confidence)` as shares of the image."""
-        seen = {"image": images.pixels(images.as_rgb(image), self.settings.image_size)}
-        path = np.asarray(self.prox.trajectory(self._starts, seen, ROLLOUT_STEPS[self.settings.method]))
+        pixels, steps = images.pixels(images.as_rgb(image), self.settings.image_size), ROLLOUT_STEPS[self.settings.method]
         if self.settings.method == "fn":
+            path = np.asarray(self.prox.trajectory(FIXED_PLACES[None], {"image": pixels}, steps))
             return np.pad(path[0].swapaxes(0, 1), ((0, 0), (0, 0), (0, 1)), constant_values=1)
+        # Half the starts run on the mirror image, which averages out some of the network's errors.
+        views = zip(np.split(self._starts, 2), (pixels, pixels[:, ::-1]))
+        path = np.concatenate([self.prox.trajectory(starts, {"image": view}, steps) for starts, view in views])
+        path[STARTS // 2 :, :, 0] = 1 - path[STARTS // 2 :, :, 0]
         return np.concatenate([from_logarithmic(path), path[..., 4:]], axis=-1)
 
     def relative_boxes(self, image: Any) -> tuple[np.ndarray, np.ndarray]:

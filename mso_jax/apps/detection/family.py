@@ -6,6 +6,17 @@ objects as well as large ones.
 
 import dataclasses
 import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from mso_jax.apps.detection.boxes import from_logarithmic, overlaps
+from mso_jax.apps.detection.resnet import ResNet, Weights
+from mso_jax.domains import Box
+from mso_jax.learned.family import Family
 from mso_jax.learned.losses import ProximalLoss
 
 _CHANNELS, _GRID, _CONTEXT = 32, 5, 1.5  # the grid spans this many box sides
