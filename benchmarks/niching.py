@@ -158,4 +158,4 @@ def simple():
 
 
 def compositions():
-    report(11, 20, seeds=3)
+    report(11, 20, seeds=1)

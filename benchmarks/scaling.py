@@ -196,7 +196,7 @@ def pytorch():
     from mso_jax.learned import losses, update
 
     prox = mso.train_prox(mso.problems.conic(), jax.random.key(0), steps=100, progress=False)
-    recipe = update.Recipe(losses.ProximalLoss(prox.proximal_weight), 100, 64, 8, 4, 0.02)
+    recipe = update.Recipe(losses.ProximalLoss(prox.proximal_weight), 100, 64, 8, 4, 0.02, prox.proximal_weight)
     state = update.Progress(
         prox, recipe.optimizer().init(update.trainable(prox.weights)), np.int32(0), np.float32(0), np.False_
     )

@@ -50,6 +50,13 @@ def test_rollout_is_a_scan_under_jit_and_vmap(prox, key):
     assert "scan" in str(jax.make_jaxpr(prox.rollout)(starts[:7], 1.4))
 
 
+def test_the_default_weight_keeps_every_basin(key):
+    f = lambda x, t: (x[0] ** 2 + x[1] - t[0]) ** 2 + (x[0] + x[1] ** 2 - t[1]) ** 2
+    family = mso.Family(f, mso.Box([-5, -5], [5, 5]), lambda key: jax.random.uniform(key, (2,), minval=6, maxval=12))
+    found = mso.train_prox(family, key, steps=600, **SMALL).find_minima([11.0, 7.0], key)
+    assert len(found) == 4 and found.shares.min() > 0.1
+
+
 def test_soft_thresholding(key):
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
     prox, x = mso.train_prox(family, key, 2.0, steps=600, **SMALL), family.domain.sample(jax.random.key(1), 2000)

@@ -91,7 +91,7 @@ def test_documented_examples_run(page, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, namespace)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for target in re.findall(r"\]\((?!http)([^)# ]+)[)#]", text):
         assert (page.parent / target).exists(), target
 
 

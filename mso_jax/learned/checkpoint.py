@@ -1,6 +1,7 @@
 """Stopping and resuming a training run."""
 
 import dataclasses
+import math
 import pathlib
 import time
 from typing import Any
@@ -55,5 +56,5 @@ class Checkpoint:
 def _same(saved: Any, value: Any) -> bool:
     """Equal, up to the rounding by which a measured weight differs between machines."""
     if isinstance(value, dict):
-        return saved.keys() == value.keys() and np.allclose(list(saved.values()), list(value.values()), 1e-4, 0)
-    return bool(saved == value)
+        return saved.keys() == value.keys() and all(_same(saved[name], value[name]) for name in value)
+    return math.isclose(saved, value, rel_tol=1e-4) if isinstance(value, float) else bool(saved == value)

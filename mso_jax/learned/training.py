@@ -1,6 +1,7 @@
 """Training an operator: defaults, progress and checkpoints."""
 
 import dataclasses
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.search.space import host_generator
 
 _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many times over, were f linear
+_FIRST_WEIGHT_OVER_SLOPE = 30
 _CHUNK_SECONDS = 0.5
 _CHECKPOINT_SECONDS = 10.0
 
@@ -60,7 +62,7 @@ def train_prox(family: Family, key: jax.Array, proximal_weight: float | None = N
     def loss(slope: Callable[[], float]) -> PointLoss:
         return ProximalLoss(_WEIGHT_OVER_SLOPE * slope() if weight is None else float(weight))
 
-    return train(family, key, loss, **options)
+    return train(family, key, loss, **{"stiff_start": True, **options})
 
 
 def train_gol(
@@ -94,6 +96,7 @@ def train(
     batch_points: int = 8,
     rollout_steps: int = 4,
     learning_rate: float = 0.02,
+    stiff_start: bool = False,
     mesh: Mesh | None = None,
 ) -> ProxOperator:
     """The trainer behind `train_prox` and `train_gol`.
@@ -114,6 +117,7 @@ def train(
         batch_points: Starts for each task.
         rollout_steps: The loss is summed along this many steps of the operator's own rollout.
         learning_rate: Muon's peak rate, which falls linearly to zero.
+        stiff_start: Whether to begin with a large proximal weight, which keeps basins apart. `train_prox` does.
         mesh: Devices to split each batch over; their number must divide `batch_tasks`.
     """
     width = min(256, 64 * -(-family.space.size // 16)) if width is None else width
@@ -132,8 +136,10 @@ def train(
     examples = draw(family, source.pool_at(0), example_key, batch_tasks if family.encoder else 1024)
     if not jax.tree.leaves(examples):
         raise ValueError("a task must hold at least one array; for a single problem, return a constant")
-    loss = make_loss(lambda: typical_slope(family, examples, slope_key))
-    recipe = Recipe(loss, steps, batch_tasks, batch_points, rollout_steps, learning_rate)
+    slope = functools.cache(lambda: typical_slope(family, examples, slope_key))
+    loss = make_loss(slope)
+    first_weight = max(loss.weight, _FIRST_WEIGHT_OVER_SLOPE * slope()) if stiff_start else loss.weight
+    recipe = Recipe(loss, steps, batch_tasks, batch_points, rollout_steps, learning_rate, first_weight)
     state = _start(family, recipe, examples, width, blocks, network_key)
 
     run = Checkpoint(checkpoint, {"seed": seed, **dataclasses.asdict(recipe)})

@@ -31,6 +31,16 @@ class Recipe:
     batch_points: int
     rollout_steps: int
     learning_rate: float
+    first_weight: float
+
+    def extra_weight(self, step: jax.Array) -> jax.Array:
+        """An added proximal weight that fades over the first third of training.
+
+        Short steps follow the gradient flow, so each start learns its own basin. With long steps from the
+        outset, the network sends whole basins to a neighbouring minimum and never gets them back.
+        """
+        remaining = jnp.maximum(1 - 3 * step / self.steps, 0)
+        return jnp.float32(self.loss.weight * ((self.first_weight / self.loss.weight) ** remaining - 1))
 
     def optimizer(self) -> optax.GradientTransformation:
         warmup = min(100, self.steps // 10 + 1)
@@ -74,17 +84,20 @@ def _with_trainable(prox: ProxOperator, params: list[jax.Array]) -> ProxOperator
     )
 
 
-def _task_terms(recipe: Recipe, prox: ProxOperator, task: Tree, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _task_terms(
+    recipe: Recipe, extra: jax.Array, prox: ProxOperator, task: Tree, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """A stand-in with the wanted gradient, and the loss at each step and point of one task's rollout."""
     family, network = prox.family, prox.network()
     code = network.encode(family.observed(task))
     side = float(family.space.extent.mean())
-    limit = _PULL_LIMIT * recipe.loss.weight * side / 2
+    limit = _PULL_LIMIT * (recipe.loss.weight + extra) * side / 2
     loss_and_pull = jax.vmap(jax.value_and_grad(functools.partial(recipe.loss, family)), (0, 0, None))
     stand_in, losses = jnp.float32(0), []
     for _ in range(recipe.rollout_steps):
         output = network(family, x, code)
         loss, pull = loss_and_pull(jax.lax.stop_gradient(output), x, task)
+        pull += extra * jax.lax.stop_gradient(output - x)
         # Each point has its own minimiser, so capping its pull moves no optimum, and it keeps the steep
         # parts of the objective from drowning out the rest.
         strength = jnp.hypot(limit, jnp.linalg.norm(pull, axis=-1, keepdims=True))
@@ -97,12 +110,14 @@ def _task_terms(recipe: Recipe, prox: ProxOperator, task: Tree, x: jax.Array) ->
     return stand_in / len(x), jnp.stack(losses)
 
 
-def _gradient(recipe: Recipe, mesh: Mesh | None, prox: ProxOperator, batch: Tree, starts: jax.Array) -> Any:
+def _gradient(
+    recipe: Recipe, mesh: Mesh | None, extra: jax.Array, prox: ProxOperator, batch: Tree, starts: jax.Array
+) -> Any:
     """The gradient, the sum of the finite losses and their number."""
 
-    def local(prox: ProxOperator, batch: Tree, starts: jax.Array) -> Any:
+    def local(extra: jax.Array, prox: ProxOperator, batch: Tree, starts: jax.Array) -> Any:
         def total(params: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-            terms = functools.partial(_task_terms, recipe, _with_trainable(prox, params))
+            terms = functools.partial(_task_terms, recipe, extra, _with_trainable(prox, params))
             stand_ins, losses = jax.vmap(terms)(batch, starts)
             return stand_ins.sum() / recipe.batch_tasks, losses
 
@@ -111,12 +126,12 @@ def _gradient(recipe: Recipe, mesh: Mesh | None, prox: ProxOperator, batch: Tree
         return sums if mesh is None else jax.lax.psum(sums, mesh.axis_names)
 
     if mesh is None:
-        return local(prox, batch, starts)
+        return local(extra, prox, batch, starts)
     whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
     sharded = jax.shard_map(
-        local, mesh=with_auto_axes(mesh), in_specs=(whole, split, split), out_specs=whole, check_vma=False
+        local, mesh=with_auto_axes(mesh), in_specs=(whole, whole, split, split), out_specs=whole, check_vma=False
     )
-    return sharded(prox, batch, starts)
+    return sharded(extra, prox, batch, starts)
 
 
 @functools.partial(tuned_jit, static_argnums=(0, 1))
@@ -132,7 +147,7 @@ def train_until(
         task_key, start_key = jax.random.split(jax.random.fold_in(key, old.step))
         batch = tasks.draw(family, pool, task_key, recipe.batch_tasks)
         starts = family.space.sample(start_key, recipe.batch_tasks, recipe.batch_points)
-        gradient, loss_sum, finite = _gradient(recipe, mesh, old.prox, batch, starts)
+        gradient, loss_sum, finite = _gradient(recipe, mesh, recipe.extra_weight(old.step), old.prox, batch, starts)
         params = trainable(old.prox.weights)
         updates, opt_state = optimizer.update(gradient, old.opt_state, params)
         good = (finite > 0) & jnp.isfinite(_tree.norm(gradient))

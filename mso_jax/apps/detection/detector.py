@@ -16,9 +16,9 @@ from mso_jax.learned.storage import PathLike
 
 STARTS = 1024
 ROLLOUT_STEPS = {"prox": 3, "gol": 20, "fn": 1}
-CONFIDENT = 0.7
+CONFIDENT = 0.6
 _SAME_BOX, _SAME_OBJECT = 0.7, 0.4  # intersection over union
-_LEAST_STARTS = 4
+_LEAST_STARTS, _ENOUGH_STARTS = 2, 12
 
 
 class Detections(NamedTuple):
@@ -48,7 +48,8 @@ def cluster(ends: np.ndarray, confident: float = CONFIDENT) -> tuple[np.ndarray,
             core = free & (together[seed] > _SAME_BOX)
             members = free & (together[seed] > _SAME_OBJECT)
             free &= ~members
-            if core.sum() >= _LEAST_STARTS:
+            # An object draws starts in proportion to its area, so a large box with few is a stray.
+            if core.sum() >= np.clip(boxes[seed, 2:].prod() * len(ends) / 3, _LEAST_STARTS, _ENOUGH_STARTS):
                 found.append(boxes[core].mean(axis=0))
                 counts.append(members.sum())
     order = np.argsort(np.negative(counts), kind="stable")
@@ -72,7 +73,10 @@ class Detector:
 
     def trajectory(self, image: Any) -> np.ndarray:
         """Every start at every step: `(centre x, centre y, width, height, confidence)` as shares of the image."""
-        pixels, steps = images.pixels(images.as_rgb(image), self.settings.image_size), ROLLOUT_STEPS[self.settings.method]
+        pixels, steps = (
+            images.pixels(images.as_rgb(image), self.settings.image_size),
+            ROLLOUT_STEPS[self.settings.method],
+        )
         if self.settings.method == "fn":
             path = np.asarray(self.prox.trajectory(FIXED_PLACES[None], {"image": pixels}, steps))
             return np.pad(path[0].swapaxes(0, 1), ((0, 0), (0, 0), (0, 1)), constant_values=1)

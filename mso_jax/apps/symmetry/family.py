@@ -136,7 +136,8 @@ def train_symmetry(key: jax.Array, meshes: str | os.PathLike[str] | None = None,
         if not sources:
             raise ValueError(f"{meshes} holds no file that ends in {', '.join(SUFFIXES)}")
     defaults = {"steps": 6000, "blocks": 3, "batch_tasks": 16, "batch_points": 16, "rollout_steps": 3}
-    return train_prox(symmetry_family(), key, tasks=_Tasks(sources), **{**defaults, **options})
+    # The probe hands the network the gradient, which keeps basins apart with no stiff start.
+    return train_prox(symmetry_family(), key, tasks=_Tasks(sources), stiff_start=False, **{**defaults, **options})
 
 
 @functools.cache
