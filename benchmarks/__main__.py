@@ -19,7 +19,7 @@ OTHERS = [
     "applications.recovery",
     "learning.families",
     "symmetry.planes",
-    "symmetry.gears",
+    "symmetry.fine_features",
     "symmetry.rollout",
     "symmetry.command",
     "detection.designs",

@@ -11,9 +11,9 @@ from mso_jax.apps.detection import evaluate, read_dataset, resnet, train_detecto
 # Steps that give each design about the time of the default one.
 DESIGNS = {
     "regional": {},
-    "global": {"features": "global", "steps": 20_000},
+    "global": {"features": "global", "steps": 8000},
     "GOL, regional": {"method": "gol"},
-    "FN": {"method": "fn", "steps": 40_000},
+    "FN": {"method": "fn", "steps": 18_000},
 }
 
 

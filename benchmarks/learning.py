@@ -121,7 +121,7 @@ def conic():
         family.domain.sample(jax.random.key(1), 4096),
     )
     error = jnp.mean((prox.rollout(x, jnp.zeros(1), 1) - jnp.sign(x) * jnp.maximum(jnp.abs(x) - 0.5, 0)) ** 2)
-    table("|x|_1 in 8 dimensions, lam = 2, 2,000 steps", "squared error a coordinate", "training")
+    table("The L1 norm in 8 dimensions, lam = 2, 2,000 steps", "squared error a coordinate", "training")
     row(f"{error:.1e}", duration(time.perf_counter() - began))
 
 

@@ -69,7 +69,7 @@ def uneven():
     F = lambda z, rate: rate * z / jnp.sqrt(1 + z * z)
     even = jnp.full(65_536, 0.1)
     mixed = jnp.where(jax.random.uniform(jax.random.key(0), even.shape) < 0.01, 1e-3, even)
-    for size, jitted in ((2, False), (2, True), (20, False), (20, True)):
+    for size, jitted in ((2, False), (2, True), (20, False)):
         starts = jnp.ones((len(even), size))
         solve = lambda z, rates: mso.solve_batch(F, z, mso.gda(1.0), (rates,), args_axes=0)
         solve = jax.jit(solve) if jitted else solve

@@ -41,14 +41,25 @@ def gear(teeth, depth=0.06):
     return trimesh.creation.extrude_triangulation(outline, np.array(fan), 0.4)
 
 
-def gears():
-    table("Planes found on generated spur gears, of teeth + 1", "teeth", "search", "learned")
-    for teeth in (9, 20, 37, 60):
-        mesh = gear(teeth)
-        vertices = Rotation.random(rng=teeth).apply(np.array(mesh.vertices))
-        row(
-            teeth, *(len(find_symmetry(vertices, mesh.faces, method=method).planes) for method in ("search", "learned"))
+def pinned_disc(pins):
+    """A round disc whose only features are a few small pins, with a mirror plane for each."""
+    import trimesh
+
+    angles, pin = 2 * np.pi * np.arange(pins) / pins, trimesh.creation.cylinder(0.05, 0.12, sections=24)
+    placed = [pin.copy().apply_translation([0.7 * np.cos(angle), 0.7 * np.sin(angle), 0.16]) for angle in angles]
+    return trimesh.util.concatenate([trimesh.creation.cylinder(1, 0.2, sections=120), *placed])
+
+
+def fine_features(poses=4):
+    table(f"Generated shapes with fine features: poses of {poses} with the exact count", "shape", "planes", "search", "learned")
+    shapes = [(f"gear, {teeth} teeth", gear(teeth), teeth + 1) for teeth in (20, 60)]
+    shapes += [(f"disc, {pins} pins", pinned_disc(pins), pins) for pins in (2, 3, 5)]
+    for name, mesh, count in shapes:
+        posed = [Rotation.random(rng=seed).apply(np.array(mesh.vertices)) for seed in range(poses)]
+        exact = lambda method, mesh=mesh, count=count, posed=posed: sum(
+            len(find_symmetry(vertices, mesh.faces, method=method).planes) == count for vertices in posed
         )
+        row(name, count, exact("search"), exact("learned"))
 
 
 def recalled(listed, normals, degrees):

@@ -44,7 +44,7 @@ class Checkpoint:
         return jax.device_get(Progress(resumed, opt_state, step, skipped, fresh.failed))
 
     def save(self, state: Progress, if_older_than: float = 0) -> None:
-        if self._path is None or time.monotonic() - self._saved_at < if_older_than:
+        if self._path is None or not state.step or time.monotonic() - self._saved_at < if_older_than:
             return
         prox = state.operator()
         header = {**prox.header(), "training": self._settings, "skipped": float(state.skipped)}
