@@ -44,12 +44,12 @@ class Setting(NamedTuple):
     adam_rate: float
 
 
-def conic_setting():
-    family, tasks = mso.problems.conic(), list(conic_test_tasks().astype("f4"))
+def conic_setting(count=256):
+    family, tasks = mso.problems.conic(), list(conic_test_tasks()[:count].astype("f4"))
     return Setting(family, tasks, conic_reference(family, tasks), [0.1] * len(tasks), 2e-3, 3e-2)
 
 
-def sampled_setting(family, margin, gol_step, adam_rate, count=32):
+def sampled_setting(family, margin, gol_step, adam_rate, count=16):
     """The reference is every minimum that a long search with other starts finds within `margin` of the best."""
     tasks = [family.sample_task(key) for key in jax.random.split(jax.random.key(9999), count)]
     found = [
@@ -126,10 +126,10 @@ def conic():
 
 
 def families():
-    table("Learned and plain methods; 3,000 training steps", *HEADER)
+    table("Learned and plain methods; 1,500 training steps", *HEADER)
     random = np.random.default_rng(0)
-    compare(conic_setting(), steps=3000)
+    compare(conic_setting(32), steps=1500)
     compare(
-        sampled_setting(sparse_family(random.normal(size=(4, 8)), random.normal(size=4)), 0.5, 1e-2, 0.1), steps=3000
+        sampled_setting(sparse_family(random.normal(size=(4, 8)), random.normal(size=4)), 0.5, 1e-2, 0.1), steps=1500
     )
-    compare(sampled_setting(max_cut_family(), 0.05, 0.3, 0.1), steps=3000)
+    compare(sampled_setting(max_cut_family(), 0.05, 0.3, 0.1), steps=1500)

@@ -51,7 +51,13 @@ def pinned_disc(pins):
 
 
 def fine_features(poses=4):
-    table(f"Generated shapes with fine features: poses of {poses} with the exact count", "shape", "planes", "search", "learned")
+    table(
+        f"Generated shapes with fine features: poses of {poses} with the exact count",
+        "shape",
+        "planes",
+        "search",
+        "learned",
+    )
     shapes = [(f"gear, {teeth} teeth", gear(teeth), teeth + 1) for teeth in (20, 60)]
     shapes += [(f"disc, {pins} pins", pinned_disc(pins), pins) for pins in (2, 3, 5)]
     for name, mesh, count in shapes:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import mso_jax as mso
 from benchmarks import niching
 from mso_jax import Box
+from mso_jax.problems.conics import conic_test_tasks
 from mso_jax.search.merging import merge
 
 
@@ -73,6 +74,13 @@ def test_a_continuum_is_spread_and_marked(key, dtype):
     angles = np.sort(np.arctan2(*found.points.T))
     assert not found.isolated.any() and np.diff(angles, append=angles[0] + 2 * np.pi).max() < 0.4
     np.testing.assert_allclose(np.linalg.norm(found.points, axis=1), 1, atol=1e-4)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_no_point_of_a_conic_passes_for_isolated(number, key):
+    family = mso.problems.conic()
+    found = mso.find_minima(family.objective, family.domain, key, (conic_test_tasks()[number],))
+    assert found.complete and np.sum(found.values < 1e-6) > 20 and not found.isolated[found.values < 1e-6].any()
 
 
 def test_trees_args_and_many_variables(key):

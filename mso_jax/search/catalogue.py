@@ -90,8 +90,12 @@ class Catalogue:
         found = self._unknown(found, self.known.isolated)
         regular = self._runner.are_regular(found.points, self.radius)
         self.known = self.known.plus(found.take(regular))
-        if not regular.all():
-            self._perturb_and_descend(self._unknown(found.take(~regular), np.ones(len(self.known.values), bool)))
+        doubtful, spread = found.take(~regular), -1
+        for _ in range(4):  # further passes only while they fill in a continuum
+            if not len(doubtful.values) or spread == (spread := np.sum(~self.known.isolated)):
+                break
+            doubtful = self._unknown(doubtful, np.ones(len(self.known.values), bool))
+            self._perturb_and_descend(doubtful)
         new = self.known.take(slice(len(before.values), None))
         # A continuum never runs out of points, so one is new only at a new level.
         levels = before.values[~before.isolated]

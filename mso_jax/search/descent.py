@@ -178,6 +178,9 @@ class Descent:
             softest = face @ axes[:, 0]
             # A constraint that is only just active gives a face that is no projector.
             clear_face = _tree.largest(face @ face - face) < 0.01
+        # One that is active only by rounding may hide a continuum that leaves the face.
+        absorbed = jnp.abs(raw - space.tangent(point, raw)) * space.extent
+        clear_face &= jnp.all((jnp.diag(face) > 0.01) | (absorbed > _tree.largest(hessian) * radius))
 
         def follows_model(offset: jax.Array) -> jax.Array:
             """Fails near an inflection, where the Hessian is positive but changes sign close by."""
@@ -187,7 +190,9 @@ class Descent:
             )
 
         holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
-        return clear_face & (curvatures[0] > 0) & (_tree.norm(newton) < radius / 4) & holds
+        # On a continuum, rounding alone can make the least curvature positive.
+        definite = curvatures[0] > 300 * _tree.epsilon(point) * _tree.largest(hessian)
+        return clear_face & definite & (_tree.norm(newton) < radius / 4) & holds
 
 
 def _learn(state: State, move: jax.Array, change: jax.Array, accepted: jax.Array) -> tuple[Curvature, jax.Array]:

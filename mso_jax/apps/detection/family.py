@@ -21,7 +21,7 @@ from mso_jax.learned.losses import ProximalLoss
 
 _CHANNELS, _GRID, _CONTEXT = 32, 5, 1.5  # the grid spans this many box sides
 _DROPPED = 0.1  # of the backbone's channels, in training
-FIXED_PLACES = np.float32([[(i + 0.5) / 5, (j + 0.5) / 4, 0.2, 0.25] for i in range(5) for j in range(4)])
+FIXED_PLACES = np.array([[(i + 0.5) / 5, (j + 0.5) / 4, 0.2, 0.25] for i in range(5) for j in range(4)], "f4")
 
 Task = dict[str, Any]
 
@@ -78,7 +78,7 @@ def _regional_probe(features: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.A
 
     def neighbours(center: jax.Array, side: jax.Array, cells: int) -> tuple[jax.Array, jax.Array]:
         position = (center + side * ticks) * cells - 0.5
-        cell = jnp.floor(position).astype(jnp.int32)[None] + np.int32([[0], [1]])
+        cell = jnp.floor(position).astype(jnp.int32)[None] + np.array([[0], [1]], "i4")
         return cell.clip(0, cells - 1), jnp.where((cell >= 0) & (cell < cells), 1 - jnp.abs(position - cell), 0)
 
     (columns, across), (rows, down) = neighbours(x[0], box[2], width), neighbours(x[1], box[3], height)
@@ -89,8 +89,8 @@ def _regional_probe(features: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.A
         for i in (0, 1)
         for j in (0, 1)
     )
-    reach = jnp.append(0.2 * box[2:], np.float32([0.2, 0.1, 0.2]))
-    return jnp.concatenate([jnp.ravel(sampled), x[2:4] + np.float32([2, 0])]), jnp.diag(reach)
+    reach = jnp.append(0.2 * box[2:], np.array([0.2, 0.1, 0.2], "f4"))
+    return jnp.concatenate([jnp.ravel(sampled), x[2:4] + np.array([2, 0], "f4")]), jnp.diag(reach)
 
 
 def _gaps(x: jax.Array, task: Task) -> jax.Array:
@@ -142,7 +142,7 @@ class FixedHeadLoss:
     weight: float = 1.0
 
     def __call__(self, family: Family, output: jax.Array, start: jax.Array, task: Task) -> jax.Array:
-        return family.value(FIXED_PLACES.ravel() + output - start, task)
+        return family.value(output - start + FIXED_PLACES.ravel(), task)
 
 
 def _drop_channels(task: Task, key: jax.Array) -> Task:

@@ -15,7 +15,7 @@ from mso_jax.learned.network import Statistic
 
 # The blocks in each stage, and how many times wider than its inside a block's output is.
 LAYOUTS = {"resnet18": ((2, 2, 2, 2), 1), "resnet50": ((3, 4, 6, 3), 4)}
-_MEAN, _SPREAD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _SPREAD = np.array([0.485, 0.456, 0.406], "f4"), np.array([0.229, 0.224, 0.225], "f4")
 _GENTLE = 2**-7  # weights are stored over this, so the trainer's steps on them are as much smaller
 
 Weights = Mapping[str, np.ndarray]

@@ -56,7 +56,7 @@ class Views(Sequence[Task]):
         whole = (corners(example.boxes) - np.tile(start, 2)) / np.tile(side, 2)
         boxes = from_corners(whole.clip(0, 1))
         boxes = boxes[boxes[:, 2:].prod(axis=1) > 0.4 * from_corners(whole)[:, 2:].prod(axis=1)]
-        for coordinate in np.flatnonzero([view & 1, view & 2]):
+        for coordinate in np.flatnonzero([view & 1, view & 2]).tolist():
             image, boxes[:, coordinate] = np.flip(image, 1 - coordinate), 1 - boxes[:, coordinate]
         seen = {"image": image} if self._features is None else {"features": self._features(self._weights, image)}
         return {**seen, "boxes": np.pad(boxes, ((0, self._slots - len(boxes)), (0, 0))).astype("f4")}
