@@ -117,5 +117,5 @@ def noise(gradients=20_000, deviation=0.1):
 def gan():
     from examples import gan
 
-    print("\n### A GAN on a ring of 8 Gaussians, 10,000 gradients\n")
+    print("\n### A GAN on a ring of 8 Gaussians, 20,000 gradients\n")
     gan.main()

@@ -23,15 +23,20 @@ def mlp(inputs, outputs, rngs):
 
 class Gan(nnx.Module):
     def __init__(self, rngs):
-        self.generator, self.critic = mlp(NOISE, 2, rngs), mlp(2, 1, rngs)
+        self.generator, self.critic = mlp(NOISE, 2, rngs), mlp(3, 1, rngs)
 
 
 def game_value(gan, key):
-    """The generator minimises this, and the critic maximises it."""
-    pick, jitter, noise = jax.random.split(key, 3)
+    """The generator minimises this, and the critic maximises it.
+
+    The critic sees both sides blurred by a known, random amount, which shows it where modes are missing.
+    """
+    pick, jitter, noise, level, shake = jax.random.split(key, 5)
     real = jax.random.choice(pick, MODES, (BATCH,)) + SPREAD * jax.random.normal(jitter, (BATCH, 2))
     fake = gan.generator(jax.random.normal(noise, (BATCH, NOISE)))
-    return jnp.mean(nnx.log_sigmoid(gan.critic(real)) + nnx.log_sigmoid(-gan.critic(fake)))
+    blur = jax.random.uniform(level, (BATCH, 1))
+    judge = lambda x: gan.critic(jnp.hstack([x + blur**2 * jax.random.normal(shake, x.shape), blur]))
+    return jnp.mean(nnx.log_sigmoid(judge(real)) + nnx.log_sigmoid(-judge(fake)))
 
 
 def is_critic(params):
@@ -73,7 +78,7 @@ def quality(samples):
     return (near.mean(axis=0) > 0.02).sum(), near.any(axis=1).mean()
 
 
-def main(methods=METHODS, rates=(1e-3, 3e-3), gradients=10_000, seeds=5):
+def main(methods=METHODS, rates=(3e-3,), gradients=20_000, seeds=5):
     print(f"| method | rate | modes of 8, for each of {seeds} seeds | good samples |\n| --- | --- | --- | --- |")
     for name, method in methods.items():
         train = trainer(method, gradients)
