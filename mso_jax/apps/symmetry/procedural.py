@@ -7,10 +7,10 @@ from scipy.spatial.transform import Rotation
 _MIRROR_Y, _MIRROR_Z = np.diag([1.0, -1, 1]), np.diag([1.0, 1, -1])
 
 
-def _frustum(random: np.random.Generator, sides: int, radius: float, height: float) -> np.ndarray:
-    angles = 2 * np.pi * np.arange(sides) / sides
+def _frustum(random: np.random.Generator, sides: int | np.integer, radius: float, height: float) -> np.ndarray:
+    angles = 2 * np.pi * np.arange(int(sides)) / sides
     ring, taper = (
-        np.column_stack([np.cos(angles), np.sin(angles), np.zeros(sides)]),
+        np.column_stack([np.cos(angles), np.sin(angles), 0 * angles]),
         random.choice([1, 1, random.random()]),
     )
     return np.vstack([radius * ring - [0, 0, height], taper * radius * ring + [0, 0, height]])
