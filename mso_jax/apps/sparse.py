@@ -187,6 +187,7 @@ def sparse_recovery(
             np.vstack([points, ends]), np.append(values, reached), np.append(hits, np.ones(count))
         )
         patience.record(count, values[0] < best * (1 - 1e-6))
+    points = np.array([_sharpened(x, matrix, target, alpha, p) for x in points])
     return Minima(
         points=points.astype(dtype),
         values=values.astype(dtype),
@@ -196,6 +197,17 @@ def sparse_recovery(
         evals=evals,
         complete=patience.over,
     )
+
+
+def _sharpened(x: np.ndarray, A: np.ndarray, y: np.ndarray, alpha: float, p: float) -> np.ndarray:
+    """One Newton step on x's support in float64, which removes what an ill-conditioned support leaves."""
+    support, sharp = np.flatnonzero(x), x.copy()
+    columns, entries = A[:, support], x[support]
+    slope = alpha * p * np.sign(entries) * np.abs(entries) ** (p - 1)
+    hessian = columns.T @ columns + np.diag((p - 1) * slope / entries)
+    step = np.linalg.lstsq(hessian, (columns @ entries - y) @ columns + slope)[0]
+    sharp[support] -= step
+    return sharp if np.all(np.abs(step) < 0.01 * np.abs(entries)) else x
 
 
 def _best_of_each_pattern(points: np.ndarray, values: np.ndarray, hits: np.ndarray) -> tuple[np.ndarray, ...]:
