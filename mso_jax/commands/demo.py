@@ -72,7 +72,7 @@ def _learned(axes: Any, steps: int) -> None:
     near = jax.vmap(jax.vmap(family.objective, (0, None)))(ends, tasks) < 0.1
     print(f"After {time.perf_counter() - began:.0f} s, {near.mean():.0%} of starts land on unseen conics in 5 steps")
     a, b, c = tasks[:, :3].T
-    ellipse = int(np.argmax((b**2 < 3 * a * c) & np.asarray(near.all(axis=1))))
+    ellipse = int(np.argmax((b**2 < 3 * a * c) & np.asarray(ends.std(axis=1).min(axis=1) > 1)))
     for number, ax in zip((0, 1, ellipse), axes):
         plot.landscape(family.objective, family.domain, ends[number], args=(tasks[number],), ax=ax)
         ax.set_title("learned operator on an unseen conic")
