@@ -159,7 +159,7 @@ def test_voc_quirks(tmp_path):
         read_dataset(tmp_path, "trainval")
 
 
-def test_scores_by_hand():
+def test_scores_of_a_worked_example():
     truth = np.array([[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2], [0.2, 0.8, 0.1, 0.1]])
     scores = score([(truth[[0, 0, 1]], np.array([0.5, 0.3, 0.2]), truth)])  # the second is a duplicate
     assert scores[:4] == pytest.approx((2 / 3, 2 / 3, 2 / 3, (1 + 2 / 3) / 3))
