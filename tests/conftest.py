@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 import pathlib
 
@@ -7,6 +9,17 @@ import pytest
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
+
+_finished = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def release_compiled_code():
+    """Each compiled kernel takes memory mappings, and Linux allows a process only about 65,000."""
+    yield
+    if next(_finished) % 12 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
