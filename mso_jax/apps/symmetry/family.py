@@ -144,5 +144,7 @@ def train_symmetry(key: jax.Array, meshes: str | os.PathLike[str] | None = None,
 def shipped_operator() -> "ProxOperator":
     from mso_jax.learned.operator import load_prox
 
-    with importlib.resources.as_file(importlib.resources.files(__package__) / "operator.safetensors") as path:
+    file = importlib.resources.files(__package__) / "operator.safetensors"
+    # The first call may come inside a `jit`, and the cache must not keep that trace's values.
+    with importlib.resources.as_file(file) as path, jax.core.eval_context():
         return load_prox(path, symmetry_family())
