@@ -11,8 +11,9 @@ from jax.extend import core
 
 from mso_jax._tree import Tree
 
+# Faults of some releases; see `solving/shield.py`.
 FUSES_SUMS_WRONGLY = jaxlib.__version__ == "0.10.2"
-"""See `solving/shield.py`."""
+LAPACK_CAN_DEADLOCK = jaxlib.__version__.startswith(("0.10.", "0.11.0", "0.11.1"))
 
 CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 """XLA's CPU backend stops at 256-bit vectors unless asked, and only an outermost `jit` may ask."""

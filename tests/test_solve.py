@@ -184,6 +184,20 @@ def test_sums_over_shared_data_in_a_large_batch(jitted, key):
     np.testing.assert_allclose((jax.jit(solve) if jitted else solve)(starts).residual, expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize("size", [4, 32])
+def test_factorisations_inside_f_on_every_core(size, key):
+    """Batched LAPACK calls from several threads deadlock jaxlib 0.10, unless they are shielded."""
+
+    def F(z, xp=jnp):
+        matrix = xp.eye(size) + xp.outer(z, z) / size
+        return xp.linalg.solve(matrix, z - 1) * xp.linalg.eigvalsh(matrix)[-1] * xp.linalg.qr(matrix)[1][0, 0] ** 2 / 4
+
+    starts = jax.random.uniform(key, (32_768 // size + 3, size))
+    solved = mso.solve_batch(F, starts, mso.gda(0.1), tol=0, max_evals=40)
+    expected = [np.linalg.norm(F(z, np)) for z in np.asarray(solved.value[-20:], float)]
+    np.testing.assert_allclose(solved.residual[-20:], expected, rtol=1e-3)
+
+
 def test_solve_under_jit_and_vmap_with_a_closure():
     roots = jax.jit(jax.vmap(lambda c: mso.solve(lambda z: z**2 - c, 3.0).value))(jnp.array([1.0, 4, 16]))
     np.testing.assert_allclose(roots, [1, 2, 4], rtol=1e-5)

@@ -18,6 +18,7 @@ from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search
 from mso_jax.search.newton import Newton
 from mso_jax.search.space import Space
 from mso_jax.solving.program import BoundFunction, full_precision
+from mso_jax.solving.shield import with_inline_lapack
 
 MAX_VARIABLES = 1000
 
@@ -116,4 +117,4 @@ def _assess(method: Newton, points: jax.Array) -> tuple[jax.Array, jax.Array]:
         ]
         return _tree.norm(method.space.tangent(z, method.field(z))), ~jnp.concatenate(gains).any()
 
-    return jax.vmap(assess)(points)
+    return with_inline_lapack(jax.vmap(assess))(points)

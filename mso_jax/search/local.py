@@ -12,6 +12,7 @@ from mso_jax._static import tuned_jit
 from mso_jax.search.space import Space
 from mso_jax.solving import engine
 from mso_jax.solving.lanes import LaneProgram
+from mso_jax.solving.shield import with_inline_lapack
 
 
 class Start(NamedTuple):
@@ -66,7 +67,7 @@ def in_batches(function: Callable[..., Any], size: int, *columns: np.ndarray) ->
 
 @tuned_jit
 def _are_regular(method: LocalMethod, points: jax.Array, radius: jax.Array) -> jax.Array:
-    return jax.vmap(method.is_regular, (0, None))(points, radius)
+    return with_inline_lapack(jax.vmap(method.is_regular, (0, None)))(points, radius)
 
 
 class Runner:

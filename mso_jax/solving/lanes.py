@@ -8,10 +8,10 @@ import jax
 from jax.extend import core
 
 from mso_jax import _tree
-from mso_jax._static import FUSES_SUMS_WRONGLY, on_cpu
+from mso_jax._static import on_cpu
 from mso_jax._tree import Tree
 from mso_jax.solving import scalarize
-from mso_jax.solving.shield import shielded
+from mso_jax.solving.shield import with_fenced_sums, with_inline_lapack
 
 Columns = list[Any]
 """The leaves of a tree, each with a leading lane axis; a small leaf may be one column per element."""
@@ -121,10 +121,7 @@ class Lanes:
                 for column in (value.grid.flat if split_outputs and scalarize.is_small(aval) else [value.whole])
             ]
 
-        one_lane = (
-            on_scalars
-            if self.plan.on_scalars
-            else core.jaxpr_as_fun(shielded(traced) if FUSES_SUMS_WRONGLY else traced)
-        )
+        one_lane = on_scalars if self.plan.on_scalars else core.jaxpr_as_fun(with_fenced_sums(traced))
         block = one_lane if self.plan.width == 1 else jax.vmap(one_lane, axis_size=self.plan.width)
+        block = with_inline_lapack(block, traced)
         return lambda *groups: list(block(*(column for group in groups for column in group)))

@@ -138,7 +138,8 @@ def _contract(eqn: core.JaxprEqn, left: np.ndarray, right: np.ndarray) -> list[A
     ]
 
 
-def _bind(eqn: core.JaxprEqn, *operands: Any) -> Any:
+def bind(eqn: core.JaxprEqn, *operands: Any) -> Any:
+    """Applies a traced operation to other operands."""
     with eqn.ctx.manager:
         return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
 
@@ -153,7 +154,7 @@ def _on_scalars(eqn: core.JaxprEqn, inputs: list[Value]) -> list[list[Any]] | No
         return [list(np.indices(avals[0].shape, avals[0].dtype)[eqn.params["dimension"]].flat)]
     if name in _ELEMENTWISE:
         grids = [np.broadcast_to(value.grid, avals[-1].shape).flat for value in inputs]
-        return [[_bind(eqn, *operands) for operands in zip(*grids)]]
+        return [[bind(eqn, *operands) for operands in zip(*grids)]]
     if name in _REDUCTIONS:
         axes = eqn.params["axes"]
         rows = np.moveaxis(inputs[0].grid, axes, range(-len(axes), 0)).reshape(avals[-1].size, -1)
@@ -185,7 +186,7 @@ def evaluate(program: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
         elif (scalars := _on_scalars(eqn, operands)) is not None:
             results = [Value.of_scalars(part, var.aval.shape) for part, var in zip(scalars, outvars)]
         else:
-            whole = _bind(eqn, *(operand.whole for operand in operands))
+            whole = bind(eqn, *(operand.whole for operand in operands))
             results = [Value(array) for array in (whole if eqn.primitive.multiple_results else [whole])]
         known.update(zip(outvars, results))
     return [read(var) for var in jaxpr.outvars]

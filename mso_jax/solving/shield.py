@@ -1,43 +1,93 @@
-"""Keeps jaxlib 0.10.2's CPU backend from computing wrong sums.
+"""Works around two faults of the CPU backend in jaxlib 0.10, by rewriting traced programs."""
 
-That release fuses a reduction with neighbouring arithmetic, and tiles some such fusions wrongly once an array
-passes about 128 KiB (jax-ml/jax#39103). An outermost `jit` can switch the fusion off, but a solve inside a user's
-`jit` cannot. So reductions and products are followed by an identity that the fusion does not cross.
-"""
-
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from mso_jax._static import FUSES_SUMS_WRONGLY, LAPACK_CAN_DEADLOCK, on_cpu
+from mso_jax.solving.scalarize import bind
+
 _FUSED = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_window_sum", "dot_general"})
+_LAPACK = frozenset(
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve
+    tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
+)
+_INLINE_WORK = 2048  # matrices x side^3, safely below the size at which jaxlib splits a batch
+
+
+def _uses(jaxpr: core.Jaxpr, names: frozenset[str]) -> bool:
+    inner = core.subjaxprs(jaxpr)
+    return any(eqn.primitive.name in names for eqn in jaxpr.eqns) or any(_uses(part, names) for part in inner)
+
+
+def _rewritten(program: Any, names: frozenset[str], replace: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
+    """The traced programs in a parameter, with each named operation replaced. Anything else is returned."""
+    if isinstance(program, tuple) and any(isinstance(part, core.ClosedJaxpr) for part in program):
+        return getattr(program, "_make", tuple)(_rewritten(part, names, replace) for part in program)
+    if not isinstance(program, core.ClosedJaxpr) or not _uses(program.jaxpr, names):
+        return program
+    equations = []
+    for eqn in program.jaxpr.eqns:
+        params = {name: _rewritten(value, names, replace) for name, value in eqn.params.items()}
+        equations += replace(eqn) if eqn.primitive.name in names else [eqn.replace(params=params)]
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 
 
 def _opaque_identity(x: jax.Array) -> jax.Array:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x
     layout = jnp.finfo(x.dtype)
     return jax.lax.reduce_precision(x, layout.nexp, layout.nmant)
 
 
-def _has_fused(jaxpr: core.Jaxpr) -> bool:
-    return any(eqn.primitive.name in _FUSED for eqn in jaxpr.eqns) or any(map(_has_fused, core.subjaxprs(jaxpr)))
+def _fence(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+    result: Any = eqn.outvars[0]
+    if isinstance(result, core.DropVar) or not jnp.issubdtype(result.aval.dtype, jnp.floating):
+        return [eqn]
+    raw, (identity,) = core.Var(result.aval), jax.make_jaxpr(_opaque_identity)(result.aval).eqns
+    return [eqn.replace(outvars=[raw]), identity.replace(invars=[raw], outvars=[result])]
 
 
-def shielded(program: Any) -> Any:
-    """The same traced program, or tuple of them, with every reduction fenced off. Anything else is returned."""
-    if type(program) is tuple:
-        return tuple(map(shielded, program))
-    if not isinstance(program, core.ClosedJaxpr) or not _has_fused(program.jaxpr):
-        return program
-    jaxpr, equations = program.jaxpr, []
-    for eqn in jaxpr.eqns:
-        result: Any = eqn.outvars[0] if eqn.primitive.name in _FUSED else None
-        if result is None or isinstance(result, core.DropVar):
-            equations.append(eqn.replace(params={name: shielded(value) for name, value in eqn.params.items()}))
-            continue
-        raw, fences = core.Var(result.aval), jax.make_jaxpr(_opaque_identity)(result.aval).eqns
-        equations.append(eqn.replace(outvars=[raw]) if fences else eqn)
-        equations += [fence.replace(invars=[raw], outvars=[result]) for fence in fences]
-    return program.replace(jaxpr=jaxpr.replace(eqns=equations))
+def with_fenced_sums(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The same program, with each reduction and product followed by an identity that no fusion crosses.
+
+    jaxlib 0.10.2 fuses a reduction with neighbouring arithmetic, and tiles some such fusions wrongly once an
+    array passes about 128 KiB (jax-ml/jax#39103). Only an outermost `jit` can switch the fusion off.
+    """
+    return _rewritten(program, _FUSED, _fence) if FUSES_SUMS_WRONGLY and on_cpu() else program
+
+
+def _in_small_batches(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    matrix = max((aval.shape for aval in avals), key=len)
+    batch, side = matrix[:-2], max(max(aval.shape[len(matrix) - 2 :], default=1) for aval in avals)
+    count, at_once = math.prod(batch), max(1, _INLINE_WORK // max(side, 1) ** 3)
+    if count <= at_once:
+        return [eqn]
+
+    def looped(*operands: jax.Array) -> Any:
+        rows = [x.reshape(count, *x.shape[len(batch) :]) for x in operands]
+        results = jax.lax.map(lambda row: bind(eqn, *row), rows, batch_size=at_once)
+        return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
+
+    (call,) = jax.make_jaxpr(jax.jit(looped))(*avals).eqns
+    return [call.replace(invars=eqn.invars, outvars=eqn.outvars)]
+
+
+def with_inline_lapack(function: Callable[..., Any], one_row: core.ClosedJaxpr | None = None) -> Callable[..., Any]:
+    """The same function of arrays, with its factorisations in batches that stay on the calling thread.
+
+    jaxlib hands a large batch to its thread pool and waits, even from inside that pool, so as many such calls as
+    there are cores wait for ever. Giving the program that `function` maps, `one_row`, can save a trace.
+    """
+    if not (LAPACK_CAN_DEADLOCK and on_cpu()) or (one_row is not None and not _uses(one_row.jaxpr, _LAPACK)):
+        return function
+
+    def call(*args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        results = core.jaxpr_as_fun(_rewritten(traced, _LAPACK, _in_small_batches))(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
