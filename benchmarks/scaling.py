@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import functools
+import itertools
 import pathlib
 import subprocess
 import sys
@@ -58,32 +59,18 @@ def yardstick():
 
 
 def uneven():
-    table(
-        "1% of 65,536 starts need 100 times the evaluations",
-        "variables",
-        "call",
-        "time",
-        "time that the work implies",
-        "ratio",
-    )
+    header = "starts", "variables", "call", "time", "time that the work implies", "ratio"
+    table("1% of the starts need 100 times the evaluations", *header)
     F = lambda z, rate: rate * z / jnp.sqrt(1 + z * z)
-    even = jnp.full(65_536, 0.1)
-    mixed = jnp.where(jax.random.uniform(jax.random.key(0), even.shape) < 0.01, 1e-3, even)
-    for size, jitted in ((2, False), (2, True), (20, False)):
-        starts = jnp.ones((len(even), size))
-        solve = lambda z, rates: mso.solve_batch(F, z, mso.gda(1.0), (rates,), args_axes=0)
+    for count, size, jitted in itertools.product((4096, 16_384, 65_536), (2, 20), (False, True)):
+        starts, even = jnp.ones((count, size)), jnp.full(count, 0.1)
+        mixed = jnp.where(jax.random.uniform(jax.random.key(0), even.shape) < 0.01, 1e-3, even)
+        solve = lambda z, rates: mso.solve_batch(F, z, mso.gda(1.0), (rates,), args_axes=0).evals
         solve = jax.jit(solve) if jitted else solve
-        fast, slow = side_by_side(
-            lambda s=solve, z=starts: s(z, even).evals, lambda s=solve, z=starts: s(z, mixed).evals, least=1
-        )
+        fast, slow = side_by_side(*(functools.partial(solve, starts, rates) for rates in (even, mixed)), least=1)
         implied = fast.run * float(slow.result.sum() / fast.result.sum())
-        row(
-            size,
-            "under jit" if jitted else "eager",
-            duration(slow.run),
-            duration(implied),
-            f"{slow.run / implied:.2f}x",
-        )
+        call = "under jit" if jitted else "eager"
+        row(f"{count:,}", size, call, duration(slow.run), duration(implied), f"{slow.run / implied:.2f}x")
 
 
 def growth():

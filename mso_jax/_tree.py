@@ -1,6 +1,7 @@
 """Pytree arithmetic that keeps every leaf's dtype, which `optax.tree` does not."""
 
 import functools
+import math
 import numbers
 import operator
 from typing import Any, TypeAlias
@@ -11,6 +12,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 Tree: TypeAlias = Any
+
+_FLOATS = (np.dtype("float32"), np.dtype("float64"))
 
 
 def scalar_dtype(tree: Tree) -> np.dtype:
@@ -24,7 +27,7 @@ def epsilon(tree: Tree) -> float:
 
 
 def size(tree: Tree) -> int:
-    return sum(int(np.prod(np.shape(leaf))) for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def total(terms: Tree) -> jax.Array:
@@ -74,6 +77,11 @@ def divide(top: ArrayLike, bottom: ArrayLike) -> jax.Array:
     return jnp.divide(top, jnp.where(jnp.equal(bottom, 0), jnp.inf, bottom))
 
 
+def once(flag: jax.Array) -> jax.Array:
+    """The same flag, computed once. XLA repeats cheap operations for each use, but keeps a quotient."""
+    return 1 / jnp.where(flag, np.float32(1), np.float32(-1)) > 0
+
+
 def is_number_list(value: object) -> bool:
     """Whether `value` is a (nested) list of plain numbers, which users mean as one array."""
     if not isinstance(value, list) or not value:
@@ -85,6 +93,8 @@ def as_floats(tree: Tree, name: str) -> Tree:
     """A user's point as a tree of strongly typed float arrays."""
 
     def leaf(value: Any) -> jax.Array:
+        if isinstance(value, jax.Array) and value.dtype in _FLOATS and not value.weak_type:
+            return value  # converting costs more than a small solve
         try:
             array = jnp.asarray(value if isinstance(value, jax.Array) else np.asarray(value))
         except (TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import mso_jax as mso
 from mso_jax.solving import scalarize
 
 FUNCTIONS = {
@@ -32,3 +33,29 @@ def test_same_result(name, dtype):
     expected = jax.jit(jax.vmap(function))(batch)
     assert rewritten.dtype == expected.dtype
     np.testing.assert_allclose(rewritten, expected, rtol=1e-5, atol=1e-6)
+
+
+def every_operation(z):
+    """Uses each function that a lane may run inside one kernel."""
+    x, y = z
+    unary = "abs acos asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor log log1p logistic"
+    unary += " round rsqrt sign sin sinh sqrt square tan tanh"
+    terms = [getattr(jax.lax, name)(x) for name in unary.split()]
+    terms += [jnp.arccosh(1 + y), jnp.arctan2(x, y), x**y, x % 0.5, jax.lax.clamp(x / 2, y, x), (x < y) ^ (y < 0.3)]
+    return jnp.stack([sum(terms), z @ jnp.flip(z) + jnp.prod(z) + jnp.roll(z, 1)[0]])
+
+
+CALLS = {
+    "eager": lambda solve, z: solve(z),
+    "jit": lambda solve, z: jax.jit(solve)(z),
+    "vmap": lambda solve, z: jax.vmap(solve)(z.reshape(100, -1, 2)).ravel(),
+}
+
+
+@pytest.mark.parametrize(("call", "count"), [("eager", 20_000), ("jit", 3000), ("vmap", 20_000)])
+def test_one_kernel_runs_every_operation(call, count, dtype, key):
+    starts = jax.random.uniform(key, (count, 2), minval=0.1, maxval=0.4)
+    solve = lambda z: mso.solve_batch(every_operation, z, mso.gda(1e-9), max_evals=2).residual
+    assert "xla_cpu_small_call" in jax.jit(solve).lower(starts).as_text() or jax.default_backend() != "cpu"
+    expected = jnp.linalg.norm(jax.vmap(every_operation)(starts), axis=1)
+    np.testing.assert_allclose(CALLS[call](solve, starts), expected, rtol=1e-4)

@@ -20,7 +20,7 @@ from mso_jax.learned.network import Architecture, ProxNetwork
 from mso_jax.learned.storage import PathLike
 from mso_jax.search.found import Minima
 from mso_jax.search.minima import cluster_points, polish_minima
-from mso_jax.solving.engine import map_blocks, shard_rows
+from mso_jax.solving.rows import map_blocks, shard_rows
 
 
 @functools.lru_cache(maxsize=32)

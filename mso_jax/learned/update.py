@@ -16,7 +16,7 @@ from mso_jax._tree import Tree
 from mso_jax.learned import tasks
 from mso_jax.learned.losses import PointLoss
 from mso_jax.learned.operator import ProxOperator
-from mso_jax.solving.engine import with_auto_axes
+from mso_jax.solving.rows import with_auto_axes
 
 _PULL_LIMIT = 0.05  # of weight x half the domain's side
 

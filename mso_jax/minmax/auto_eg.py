@@ -145,7 +145,7 @@ def _move(
         sliding = level & ((kept & (old.slide > 0)) | ((kept | sound) & (count % 16 == 0)))
         slide = jnp.where(sliding, jnp.maximum(2 * old.slide, 2), 0)
         stride, leap = step * jnp.maximum(slide, 1), leap | sliding
-    leap, explore = jax.lax.optimization_barrier((leap, explore))  # or XLA recomputes them for each leaf
+    leap, explore = _tree.once(leap), _tree.once(explore)
 
     target = where(leap, _tree.add_scaled(best, -stride, predicted), where(explore, ahead, record.next_anchor))
     phase = jnp.where(leap, _LEAP, jnp.where(explore, jnp.where(anchored, 1, phase + 1), _NEW_ANCHOR))

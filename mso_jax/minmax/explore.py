@@ -133,8 +133,8 @@ def explore_and_project(rule: Rule, domain: Domains) -> optax.GradientTransforma
         step = caution * rule.step(iteration, state.phase, caution.dtype)
         trial = Trial(state.phase, iteration, anchor, params, value, field, step, caution)
         decision = rule.decide(trial, notes)
-        retreat = ~at_anchor & ~jnp.isfinite(_tree.dot(field, field))
-        explore = at_anchor | (decision.explore & ~retreat)
+        retreat = _tree.once(~at_anchor & ~jnp.isfinite(_tree.dot(field, field)))
+        explore = _tree.once(at_anchor | (decision.explore & ~retreat))
         finished = ~explore & ~retreat
 
         ahead = _tree.add_scaled(anchor if rule.from_anchor else params, -step, value)

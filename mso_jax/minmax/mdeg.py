@@ -39,6 +39,7 @@ class Farthest(NamedTuple):
     ) -> tuple[jax.Array, "Farthest"]:
         """Whether `cut` is farther, and the record after seeing it and the anchor that it leads to."""
         farther = first | (cut.distance - self.distance > _MIN_GAIN * step * cut.field_norm)
+        farther = _tree.once(farther)
         return farther, Farthest(cut.distance, optax.tree.where(farther, candidate, self.next_anchor))
 
 

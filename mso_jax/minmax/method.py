@@ -1,6 +1,7 @@
 """What every method shares: the optax calling convention, its domain, and access to its anchor."""
 
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ def _on_trial(state: MethodState) -> jax.Array:
 
 def on_trial(opt_state: Any) -> jax.Array:
     """Whether `params` is a trial point, from which the method can retreat."""
-    return jnp.any(jnp.array([_on_trial(state) for state in _method_states(opt_state)], bool))
+    return functools.reduce(jnp.logical_or, map(_on_trial, _method_states(opt_state)), jnp.array(False))
 
 
 def iterate(opt_state: Any, params: Tree) -> Tree:

@@ -12,6 +12,7 @@ from mso_jax._static import tuned_jit
 from mso_jax.search.space import Space
 from mso_jax.solving import engine
 from mso_jax.solving.lanes import LaneProgram
+from mso_jax.solving.rows import to_host
 from mso_jax.solving.shield import with_inline_lapack
 
 
@@ -62,7 +63,7 @@ def in_batches(function: Callable[..., Any], size: int, *columns: np.ndarray) ->
         function(*(column.take(np.arange(first, first + size), axis=0, mode="clip") for column in columns))
         for first in range(0, max(count, 1), size)
     ]
-    return jax.tree.map(lambda *parts: np.concatenate([engine.to_host(part) for part in parts])[:count], *results)
+    return jax.tree.map(lambda *parts: np.concatenate([to_host(part) for part in parts])[:count], *results)
 
 
 @tuned_jit

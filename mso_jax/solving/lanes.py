@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from mso_jax import _tree
@@ -33,18 +35,31 @@ class LaneProgram(Protocol):
     def result(self, state: Tree, item: Tree) -> Tree: ...
 
 
+class Job(NamedTuple):
+    """How a caller runs a program."""
+
+    together: bool = False  # every item has its own lane
+    shares: int = 1  # threads that each run a share of the items
+    may_pause: bool = False  # whether the caller can go on with a narrower block
+    width: int | None = None  # of that block
+
+
 class Plan(NamedTuple):
     width: int  # lanes that advance together
     round_steps: int  # steps between reviews and refills; prime, so that reviews see every phase of a method
     on_scalars: bool
+    one_kernel: bool
+    patience: float | None  # idle rounds, summed over lanes, before a block may pause; None if it never does
 
 
 _CACHE_BYTES = 192 * 1024  # a block's state, so that it and its temporaries stay in L2
 _SHARED_CACHE_BYTES = 12 * 1024**2
 _ACCELERATOR_BYTES = 512 * 1024**2
 _MAX_CPU_WIDTH = 1008  # columns 4,096 bytes apart would compete for the same cache sets
+_KERNEL_WIDTH = 320  # with no cost for each operation, a block can be narrow enough for L1
 _MATMUL_WIDTH = 256
 _MAX_SCALARS = 96
+_LEAST_BLOCKS = 64
 
 
 def block_bytes() -> int:
@@ -60,49 +75,76 @@ def _shared_matrix_bytes(step: core.ClosedJaxpr) -> int:
     return _bytes([var.aval for var in step.jaxpr.constvars if len(var.aval.shape) > 1])  # type: ignore[attr-defined]
 
 
-def _plan(count: int, state: Tree, step: core.ClosedJaxpr, own_core: bool) -> Plan:
+def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool, one_kernel: bool, job: Job) -> int:
+    # Lanes that share a matrix go together, so that it is read once for all of them.
+    cached = max(min(_MAX_CPU_WIDTH, _CACHE_BYTES // lane_bytes), min(_MATMUL_WIDTH, 16 * matrix_bytes // lane_bytes))
+    if on_scalars or job.shares > 1:
+        # A few widths more do not repay the compile time of refilling.
+        width = count if count <= (4 if on_scalars else 2) * cached else _KERNEL_WIDTH if one_kernel else cached
+    else:  # XLA spreads only large arrays over the cores
+        width = max(_SHARED_CACHE_BYTES // lane_bytes, cached)
+        width = count if count <= 2 * width else width
+    # The last slow item keeps its whole block running, so a block that cannot narrow starts narrow.
+    if not job.may_pause and count >= (4 if on_scalars else 12) * max(cached, 16):
+        width = min(width, max(count // _LEAST_BLOCKS, cached // 8))
+    if on_scalars and count < 8:  # XLA compiles a lone lane of scalars into one kernel
+        return 1
+    return width if width == count else max(1, width - width % 16 or width)
+
+
+def _plan(count: int, state: Tree, step: core.ClosedJaxpr, plain: bool, job: Job) -> Plan:
     scalars, lane_bytes = _tree.size(state), _bytes(state)
     # Each scalar costs compile time, which only a large batch repays.
     on_scalars = scalars <= min(_MAX_SCALARS, 32 + count // 256) and scalarize.is_all_small(step.jaxpr)
+    one_kernel = on_scalars and plain and on_cpu()
+    if job.together or job.width:
+        width = job.width or count
+    elif on_cpu():
+        width = _cpu_width(count, lane_bytes, _shared_matrix_bytes(step), on_scalars, one_kernel, job)
+    else:
+        width = min(count, max(1, _ACCELERATOR_BYTES // lane_bytes))
     # A method with much state for few variables takes few steps, so its lanes must be refilled often.
     round_steps = 5 if on_scalars and scalars > 32 else 31
-    if not on_cpu():
-        return Plan(min(count, max(1, _ACCELERATOR_BYTES // lane_bytes)), round_steps, on_scalars)
-    if on_scalars or own_core:
-        width = min(_MAX_CPU_WIDTH, _CACHE_BYTES // lane_bytes)
-    else:
-        width = _SHARED_CACHE_BYTES // lane_bytes  # XLA spreads only large arrays over the cores
-    # Lanes that share a matrix go together, so that it is read once for all of them.
-    width = max(width, min(_MATMUL_WIDTH, 16 * _shared_matrix_bytes(step) // lane_bytes))
-    width = width - width % 16 or width
-    if width <= 1 or (on_scalars and count < 8):  # XLA compiles a lone lane of scalars into one kernel
-        return Plan(1, 31, on_scalars)
-    # A few widths more do not repay the compile time of refilling.
-    return Plan(count if count <= (4 if on_scalars else 2) * width else width, round_steps, on_scalars)
+    # Narrowing costs a compilation, so it waits until milliseconds have gone on idle lanes.
+    may_pause = job.may_pause and width >= 8 and width * lane_bytes >= 4096
+    patience = (256 if one_kernel else 64) * block_bytes() / (lane_bytes * round_steps) if may_pause else None
+    return Plan(width, round_steps, on_scalars, one_kernel and width > 1, patience)
 
 
 class Lanes:
     """The functions of a `LaneProgram`, on columns."""
 
-    def __init__(self, program: LaneProgram, items: Tree, count: int, together: bool, own_core: bool) -> None:
+    def __init__(self, program: LaneProgram, items: Tree, count: int, job: Job) -> None:
         item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), items)
         init, state = jax.make_jaxpr(program.init, return_shape=True)(item)
         state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
         step = jax.make_jaxpr(program.step)(state, item)
         result, outputs = jax.make_jaxpr(program.result, return_shape=True)(state, item)
-        self.plan = _plan(count, state, step, own_core)
-        if together:
-            self.plan = self.plan._replace(width=count)
+        review = jax.make_jaxpr(program.review)(state, item)
+        running = jax.make_jaxpr(program.running)(state)
+        plain = all(scalarize.is_plain_arithmetic(part.jaxpr) for part in (init, step, review, running, result))
+        self.plan = _plan(count, state, step, plain, job)
         self.outputs = outputs
         self.init = self._lift(init)
         self.step = self._lift(step)
-        self.review = self._lift(jax.make_jaxpr(program.review)(state, item))
+        self.review = self._lift(review)
         self.result = self._lift(result, split_outputs=False)
-        self._running = self._lift(jax.make_jaxpr(program.running)(state))
+        self._running = self._lift(running)
         self.split = self._lift(jax.make_jaxpr(lambda x: x)(item), split_inputs=False)
 
     def running(self, state: Columns) -> jax.Array:
         return self._running(state)[0]
+
+    def as_one_kernel(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """Has XLA's CPU backend compile `function`, loops and all, as it does a tiny loop of its own accord.
+
+        Otherwise each fused operation is a task for its runtime, which costs more than a narrow block's arithmetic.
+        """
+        if not self.plan.one_kernel:
+            return function
+        # The mark goes on whatever produced a column, so none may be an argument passed through.
+        call = jax.jit(lambda *groups: jax.tree.map(jnp.copy, function(*groups)))
+        return lambda *groups: set_xla_metadata(call(*groups), xla_cpu_small_call="true", inlineable="false")
 
     def _lift(
         self, traced: core.ClosedJaxpr, split_inputs: bool = True, split_outputs: bool = True

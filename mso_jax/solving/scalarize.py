@@ -32,6 +32,7 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "reduce_and": lax.bitwise_and,
     "reduce_or": lax.bitwise_or,
 }
+_MOVES = frozenset("broadcast_in_dim concatenate iota pad reshape rev slice split squeeze stack transpose unstack".split())  # noqa: SIM905
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -44,6 +45,21 @@ def is_all_small(jaxpr: core.Jaxpr) -> bool:
     variables = (*jaxpr.invars, *jaxpr.constvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
     sizes = (math.prod(getattr(var.aval, "shape", ())) for var in variables)
     return max(sizes, default=0) <= MAX_ELEMENTS and all(map(is_all_small, core.subjaxprs(jaxpr)))
+
+
+def is_plain_arithmetic(jaxpr: core.Jaxpr) -> bool:
+    """Whether a program becomes arithmetic on scalars throughout, with no loop or library call."""
+
+    def is_plain(eqn: core.JaxprEqn) -> bool:
+        name, avals = eqn.primitive.name, cast(Any, [var.aval for var in (*eqn.invars, *eqn.outvars)])
+        known = any(name in group for group in (_ELEMENTWISE, _REDUCTIONS, _MOVES, _CALLS))
+        return all(map(is_small, avals)) and (known or _is_simple_product(name, avals))
+
+    return all(map(is_plain, jaxpr.eqns)) and all(map(is_plain_arithmetic, core.subjaxprs(jaxpr)))
+
+
+def _is_simple_product(name: str, avals: list[Any]) -> bool:
+    return name == "dot_general" and len({aval.dtype for aval in avals}) == 1
 
 
 def _grid(scalars: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
@@ -159,7 +175,7 @@ def _on_scalars(eqn: core.JaxprEqn, inputs: list[Value]) -> list[list[Any]] | No
         axes = eqn.params["axes"]
         rows = np.moveaxis(inputs[0].grid, axes, range(-len(axes), 0)).reshape(avals[-1].size, -1)
         return [[functools.reduce(_REDUCTIONS[name], row) for row in rows]]
-    if name == "dot_general" and len({aval.dtype for aval in avals}) == 1:
+    if _is_simple_product(name, avals):
         return [_contract(eqn, inputs[0].grid, inputs[1].grid)]
     ends = np.cumsum([aval.size for aval in avals[: len(inputs)]])
     ids = [np.arange(end - aval.size, end).reshape(aval.shape) for end, aval in zip(ends, avals)]

@@ -100,7 +100,7 @@ def solve_batch(
 def _run(program: SolveProgram, items: Item, eager: bool, mesh: Mesh | None = None) -> Solution:
     together = program.history_length > 0
     if eager:
-        return engine.run(program, items, together=together, mesh=mesh)
+        return engine.run(program, items, together=together, narrowing=True, mesh=mesh)
     solution = engine.run(*jax.lax.stop_gradient((program, items)), together=together, mesh=mesh)
     return with_implicit_gradients(jax.lax.stop_gradient(solution), program, items)
 
