@@ -29,7 +29,9 @@ OTHERS = [
     "scaling.growth",
     "scaling.updates",
     "scaling.pytorch",
-    "sweep.sweep",
+    "sweep.solves",
+    "functions.sweep",
+    "commands.sweep",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

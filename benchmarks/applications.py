@@ -22,9 +22,13 @@ def exactness(tasks=300):
     row("sparse recovery, 4x8: the global minimum", np.mean(runs, 0)[0], duration(np.median(runs, 0)[1]))
     runs = []
     for weights in (truths.random_graph(random, 8 + number % 7) for number in range(tasks)):
-        seconds, found = timed(lambda weights=weights: max_cut(weights, key))
+        seconds, found = timed(lambda weights=weights: max_cut(weights, key, max_starts=2**17))
         runs.append((set(map(tuple, found.points)) == truths.best_cuts(weights), seconds))
-    row("max-cut, 8 to 14 vertices: every best cut", np.mean(runs, 0)[0], duration(np.median(runs, 0)[1]))
+    row(
+        "max-cut by the relaxation, 8 to 14 vertices: every best cut",
+        np.mean(runs, 0)[0],
+        duration(np.median(runs, 0)[1]),
+    )
 
 
 def recovery(trials=20, noise=1e-3, out="docs/images/sparse_recovery.png"):

@@ -91,7 +91,7 @@ def compare(setting, baselines=True, **options):
     training, prox = timed(lambda: mso.train_prox(family, jax.random.key(0), progress=False, **options))
     score("learned, 5 steps", setting, lambda task, key: prox.rollout(draw(key), task), training)
     if not baselines:
-        return
+        return score("the same, in bfloat16", setting, lambda task, key: prox.rollout(draw(key), task, bfloat16=True))
     score("learned and polished", setting, lambda task, key: prox.find_minima(task, key).points, training)
     training, gol = timed(lambda: mso.train_gol(family, jax.random.key(0), setting.gol_step, progress=False, **options))
     score("GOL, 100 steps", setting, lambda task, key: gol.rollout(draw(key), task, 100), training)

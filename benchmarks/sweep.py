@@ -38,7 +38,7 @@ def field(z):
     return jax.tree.map(lambda x: (x + 0.5 * jnp.roll(x, 1)) / jnp.sqrt(1 + x * x + jnp.roll(x, 1) ** 2), z)
 
 
-def sweep():
+def solves():
     warm_up()
     table("Eager calls against jit of a plain loop", "starts", "variables", "leaves", "bits", "method", "work", *HEADER)
     for count, size, leaves, bits, name, uneven in ROWS:

@@ -13,5 +13,7 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        command = f'pip install ".[{extra}]"'
-        raise MissingExtra(f"{error.name} is not installed. In the mso_jax source folder, run: {command}") from None
+        raise MissingExtra(
+            f'{error.name} is not installed. Run pip install ".[{extra}]" in a clone, or '
+            f'pip install "mso_jax[{extra}] @ URL" with the git URL or wheel that you installed from.'
+        ) from None

@@ -15,11 +15,13 @@ from mso_jax._tree import Tree
 FUSES_SUMS_WRONGLY = jaxlib.__version__ == "0.10.2"
 LAPACK_CAN_DEADLOCK = jaxlib.__version__.startswith(("0.10.", "0.11.0", "0.11.1"))
 
-CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-"""XLA's CPU backend stops at 256-bit vectors unless asked, and only an outermost `jit` may ask."""
-_DOTS_ONLY = (
-    {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"} if FUSES_SUMS_WRONGLY else {}
-)
+
+def cpu_options(safe_sums: bool) -> dict[str, Any]:
+    """Compiler options that only an outermost `jit` may set. `safe_sums` says that no faulty fusion need be off."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits unless asked
+    if FUSES_SUMS_WRONGLY and not safe_sums:
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return options
 
 
 def on_cpu() -> bool:
@@ -34,9 +36,9 @@ def is_eager() -> bool:
 
 
 def tuned_jit(function: Callable[..., Any], safe_sums: bool = False, **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, with `CPU_OPTIONS` wherever they are allowed. `safe_sums` says that it needs no faulty fusion off."""
-    compiler_options = CPU_OPTIONS if safe_sums else CPU_OPTIONS | _DOTS_ONLY
-    nested, outermost = jax.jit(function, **options), jax.jit(function, compiler_options=compiler_options, **options)
+    """`jax.jit`, with `cpu_options` wherever they are allowed."""
+    nested = jax.jit(function, **options)
+    outermost = jax.jit(function, compiler_options=cpu_options(safe_sums), **options)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 Tree: TypeAlias = Any
 
+_MANY_LEAVES, _SMALL_LEAF = 16, 1024
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 
 
@@ -36,6 +37,15 @@ def total(terms: Tree) -> jax.Array:
     return functools.reduce(operator.add, leaves) if leaves else jnp.zeros((), jnp.float32)
 
 
+def _packed(tree: Tree) -> list[jax.Array]:
+    """The leaves, with the small ones joined if they are many. A reduction costs XLA far more than a copy."""
+    leaves = jax.tree.leaves(tree)
+    small = [jnp.ravel(leaf) for leaf in leaves if np.size(leaf) <= _SMALL_LEAF] if len(leaves) > _MANY_LEAVES else []
+    if len(small) <= _MANY_LEAVES:
+        return leaves
+    return [jnp.concatenate(small), *(leaf for leaf in leaves if np.size(leaf) > _SMALL_LEAF)]
+
+
 def dot(a: Tree, b: Tree) -> jax.Array:
     dtype = scalar_dtype(a)
 
@@ -45,7 +55,8 @@ def dot(a: Tree, b: Tree) -> jax.Array:
             return jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(x, dtype))
         return jnp.vdot(jnp.asarray(x, dtype), jnp.asarray(y, dtype), precision="highest")
 
-    return total(jax.tree.map(leaf, a, b))
+    left = _packed(a)
+    return total(list(map(leaf, left, left if a is b else _packed(b))))
 
 
 def norm(tree: Tree) -> jax.Array:
@@ -54,7 +65,7 @@ def norm(tree: Tree) -> jax.Array:
 
 def largest(tree: Tree) -> jax.Array:
     """The largest magnitude in the tree."""
-    peaks = [jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.tree.leaves(tree)]
+    peaks = [jnp.max(jnp.abs(leaf), initial=0) for leaf in _packed(tree)]
     return functools.reduce(jnp.maximum, peaks, jnp.zeros((), scalar_dtype(tree)))
 
 

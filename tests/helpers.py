@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -36,3 +38,11 @@ def run(tx, F, z, updates, after=lambda z: z):
 
 def rotation(z):
     return jnp.stack([z[1], -z[0]])
+
+
+def assert_portable(function, *arguments):
+    for platform in ("cuda", "tpu"):
+        text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+        targets = set(re.findall(r"custom_call @([\w.]+)", text))
+        assert not [name for name in targets if re.search("callback|lapack|cpu|host", name, re.I)], platform
+        assert not re.search(r"stablehlo\.(send|recv|outfeed|infeed)", text)

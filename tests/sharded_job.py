@@ -1,5 +1,6 @@
 """One of each job that takes a mesh. Run as a module, it uses every device of one or two processes."""
 
+import contextlib
 import pathlib
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import mso_jax as mso
+from mso_jax.apps import max_cut, sparse_recovery
 
 
 def job(mesh, folder):
@@ -23,7 +25,13 @@ def job(mesh, folder):
         "rollout": prox.rollout(starts, np.ones(6), mesh=mesh),
         "minima": minima.points,
         "equilibria": mso.find_equilibria(problem.operator, problem.box, key, mesh=mesh).points,
+        "sparse": sparse_recovery(starts[:4].T, [1, 2], 0.1, 0.5, key, max_starts=1, mesh=mesh).points[0],
+        "cuts": max_cut(1 - np.eye(4), key, max_starts=1, mesh=mesh).points,
     }
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        results["in context"] = mso.solve_batch(problem.operator, starts, mso.gda(0.02), mesh=mesh).value
+    placed = jax.device_put(starts[:1000], mesh and jax.NamedSharding(mesh, jax.P("host")))
+    results["already sharded"] = mso.solve_batch(problem.operator, placed, mso.gda(0.02)).value
     return {
         name: multihost_utils.process_allgather(value, tiled=True) if isinstance(value, jax.Array) else value
         for name, value in results.items()

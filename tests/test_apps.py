@@ -55,11 +55,13 @@ def test_five_cycle(key):
     assert found.values.tolist() == [4] * 5 and set(map(tuple, found.points)) == truths.best_cuts(ring + ring.T)
 
 
+@pytest.mark.parametrize("max_starts", [None, 2**17], ids=["enumerated", "relaxed"])
 @pytest.mark.parametrize("size", [1, 2, 8, 13])
-def test_every_best_cut(size, key):
+def test_every_best_cut(size, max_starts, key):
     random = np.random.default_rng(size)
     for weights in [truths.random_graph(random, size) for _ in range(8)] + [1 - np.eye(size), -np.ones((size, size))]:
-        assert set(map(tuple, max_cut(weights, key).points)) == truths.best_cuts(weights - np.diag(np.diag(weights)))
+        found = max_cut(weights, key, max_starts=max_starts)
+        assert set(map(tuple, found.points)) == truths.best_cuts(weights - np.diag(np.diag(weights)))
 
 
 def test_a_planted_cut_in_a_larger_graph(key):

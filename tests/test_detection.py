@@ -12,6 +12,7 @@ from mso_jax import cli
 from mso_jax.apps.detection import evaluate, load_detector, read_dataset, resnet, train_detector
 from mso_jax.apps.detection.detector import in_pixels
 from mso_jax.apps.detection.scoring import score
+from tests.helpers import assert_portable
 
 QUICK = {"resolution": 96, "width": 64, "batch_points": 32, "progress": False}
 
@@ -68,6 +69,11 @@ def test_learns_and_leaves_empty_images_empty(detector, folder):
     assert evaluate(detector, read_dataset(folder, "val"), progress=False).f1 > 0.9
     assert detector.predict(folder / "val2017" / "0.png").boxes.shape == (0, 4)
     assert 0 < detector.predict(folder / "val2017" / "3.png").scores.sum() <= 1
+
+
+def test_prediction_lowers_for_accelerators(detector):
+    image = np.zeros((*detector.settings.image_size[::-1], 3), np.uint8)
+    assert_portable(lambda prox: prox.rollout(np.zeros((4, 5)), {"image": image}), detector.prox)
 
 
 def test_boxes_are_in_the_pixels_as_shown(detector, tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import re
 import socket
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import mso_jax as mso
 from mso_jax.apps import cuts, sparse, symmetry
 from mso_jax.learned import training, update
 from mso_jax.solving import engine, lanes
-from tests.helpers import METHODS, build
+from tests.helpers import METHODS, assert_portable, build
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -53,14 +52,6 @@ def test_virtual_devices_and_two_processes_match_one_device(expected, tmp_path):
     for name in ("virtual", "process0", "process1"):
         assert_same(expected, tmp_path / name / "results.npz")
     assert (tmp_path / "process0" / "model").exists() and not (tmp_path / "process1" / "model").exists()
-
-
-def assert_portable(function, *arguments):
-    for platform in ("cuda", "tpu"):
-        text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
-        targets = set(re.findall(r"custom_call @([\w.]+)", text))
-        assert not [name for name in targets if re.search("callback|lapack|cpu|host", name, re.I)], platform
-        assert not re.search(r"stablehlo\.(send|recv|outfeed|infeed)", text)
 
 
 @pytest.fixture
@@ -111,7 +102,7 @@ SEARCHES = {
     "find_minima": (lambda key: mso.find_minima(jnp.sum, mso.Ball(3), key), 0),
     "find_equilibria": (lambda key: mso.find_equilibria(jnp.sin, mso.Simplex(3), key), 0),
     "sparse_recovery": (lambda key: sparse.sparse_recovery(np.ones((2, 3)), [1, 2], 0.1, 0.5, key), 0),
-    "max_cut": (lambda key: cuts.max_cut(np.ones((4, 4)), key), 1),
+    "max_cut": (lambda key: cuts.max_cut(np.ones((4, 4)), key, max_starts=1), 1),
 }
 
 

@@ -50,6 +50,18 @@ def test_rollout_is_a_scan_under_jit_and_vmap(prox, key):
     assert "scan" in str(jax.make_jaxpr(prox.rollout)(starts[:7], 1.4))
 
 
+def test_rollout_on_threads_and_in_bfloat16(prox, key):
+    starts = WELLS.domain.sample(key, 5001)
+    expected = jax.jit(prox.rollout)(starts, 1.4)
+    np.testing.assert_allclose(prox.rollout(starts, 1.4), expected, atol=1e-4)
+    assert 0 < np.mean(np.abs(prox.rollout(starts, 1.4, bfloat16=True) - expected)) < 5e-3
+
+
+def test_gradients_through_a_mapped_rollout(prox):
+    ends = lambda tasks: jax.vmap(prox.rollout, (None, 0))(jnp.array([0.9, 1.5]), tasks).sum()
+    np.testing.assert_allclose(jax.grad(ends)(jnp.array([1.0, 1.2])), 2, atol=0.2)  # both starts end at the task
+
+
 def test_the_default_weight_keeps_every_basin(key):
     f = lambda x, t: (x[0] ** 2 + x[1] - t[0]) ** 2 + (x[0] + x[1] ** 2 - t[1]) ** 2
     family = mso.Family(f, mso.Box([-5, -5], [5, 5]), lambda key: jax.random.uniform(key, (2,), minval=6, maxval=12))

@@ -10,6 +10,7 @@ import pytest
 import mso_jax as mso
 from benchmarks.plain_jax import nested_mdeg
 from mso_jax import Status
+from mso_jax.solving import engine
 from tests.helpers import METHODS, build, rotation
 
 FORSAKEN = mso.problems.forsaken()
@@ -196,6 +197,31 @@ def test_factorisations_inside_f_on_every_core(size, key):
     solved = mso.solve_batch(F, starts, mso.gda(0.1), tol=0, max_evals=40)
     expected = [np.linalg.norm(F(z, np)) for z in np.asarray(solved.value[-20:], float)]
     np.testing.assert_allclose(solved.residual[-20:], expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("count", "size"), [(3000, 2), (20_001, 2), (300, 20), (5001, 20)])
+def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):
+    """Each start moves 1 a step from its own whole number to 0, so its count and its end are known."""
+    distances = np.random.default_rng(0).integers(1, 20, count)
+    distances[::97], distances[::1000], distances[-1] = 4000, 90_000, 30_000
+    widths, run_shares = [], engine._run_shares
+    monkeypatch.setattr(engine, "_run_shares", lambda *call: widths.append(call[-1].width) or run_shares(*call))
+    F = lambda z, label: jnp.sign(z - label)
+    labels = np.arange(count, dtype="f4")
+    starts = np.repeat((labels + distances)[:, None], size, axis=1)
+    solved = mso.solve_batch(F, starts, mso.gda(1.0), (labels,), tol=0, args_axes=0)
+    np.testing.assert_array_equal(solved.evals, distances + 1)
+    np.testing.assert_array_equal(solved.value[:, -1], labels)
+    assert solved.converged.all() and (len(widths) > 1 or jax.default_backend() != "cpu")
+
+
+def test_many_small_leaves_act_as_one_vector():
+    F = lambda z: jax.tree.map(lambda x: jnp.tanh(x - 1), z)
+    flat = jnp.linspace(-2, 2, 2060)
+    whole = mso.solve(F, flat, mso.mdeg(0.5), tol=1e-3)
+    parts = mso.solve(F, tuple(jnp.split(flat, range(3, 61, 3))), mso.mdeg(0.5), tol=1e-3)
+    assert parts.evals == whole.evals and parts.converged
+    np.testing.assert_allclose(jnp.concatenate(parts.value), whole.value, atol=1e-5)
 
 
 def test_solve_under_jit_and_vmap_with_a_closure():

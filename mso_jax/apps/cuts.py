@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mso_jax.apps.inputs import finite_array
@@ -20,9 +21,11 @@ from mso_jax.search.multistart import Patience
 from mso_jax.search.space import Space, host_generator
 from mso_jax.solving import engine
 from mso_jax.solving.program import BoundFunction, full_precision
+from mso_jax.solving.rows import to_host
 
 MAX_VERTICES = 10_000
 MAX_CUTS = 2**14
+_MAX_ENUMERATED = 24
 _RELAXATION_STEPS = 60
 _ROUND_WORK = 2**22
 
@@ -85,7 +88,7 @@ def _checked(weights: ArrayLike) -> tuple[np.ndarray, float]:
     return matrix, 0 if whole else 1e-14 * np.abs(matrix).sum() + epsilon * np.linalg.norm(matrix)
 
 
-def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None) -> Minima:
+def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None, mesh: Mesh | None = None) -> Minima:
     """Every best cut found, as rows of +-1 that start with +1; `values` holds their weight.
 
     Each start descends on the relaxation, is rounded, and is improved by flips. It adds starts, some near the
@@ -94,15 +97,47 @@ def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None
     Args:
         weights: A symmetric matrix of at most 10,000 vertices. Weights may be negative; the diagonal is ignored.
         key: A random key.
-        max_starts: The budget. None is 256 rounds for a small graph, down to 16 for a large one.
+        max_starts: The budget of starts. None is 256 rounds for a small graph, down to 16 for a large one;
+            with up to 24 vertices it tries every cut instead, which is exact and faster.
+        mesh: Devices to split each round of starts over.
 
     >>> ring = np.roll(np.eye(5), 1, axis=0)
     >>> found = max_cut(ring + ring.T, jax.random.key(0))
     >>> len(found), float(found.values[0])
     (5, 4.0)
     """
-    matrix, tie = _checked(weights)
-    size, random, dtype = len(matrix), host_generator(key), jnp.result_type(float)
+    (matrix, tie), random = _checked(weights), host_generator(key)
+    if max_starts is None and len(matrix) <= _MAX_ENUMERATED:
+        cuts, tried = _enumerated(matrix, tie), 2 ** (len(matrix) - 1)
+        hits, effort = np.ones(len(cuts)), {"starts": tried, "evals": tried, "complete": True}
+    else:
+        cuts, hits, effort = _searched(matrix, tie, random, max_starts, mesh)
+    order = np.lexsort(-cuts.T[::-1])
+    cuts, shares = cuts[order].astype(int), hits[order] / effort["starts"]
+    return Minima(points=cuts, values=_weight(cuts, matrix), isolated=np.ones(len(cuts), bool), shares=shares, **effort)  # type: ignore[arg-type]
+
+
+def _weight(cuts: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return (matrix.sum() - np.sum(cuts * (cuts @ matrix), axis=1)) / 4
+
+
+def _enumerated(matrix: np.ndarray, tie: float) -> np.ndarray:
+    """The best of all cuts. Splitting the vertices in two makes the table of their weights one matrix product."""
+    half = (len(matrix) + 1) // 2
+    left, right = (1.0 - 2 * (np.arange(2**n)[:, None] >> np.arange(n) & 1) for n in (half, len(matrix) - half))
+    left = left[::2]  # the first vertex is +1
+    within = _weight(left, matrix[:half, :half]), _weight(right, matrix[half:, half:])
+    rows = np.column_stack([left @ matrix[:half, half:] / -2, within[0], np.ones(len(left))])
+    table = rows @ np.column_stack([right, np.ones(len(right)), within[1]]).T
+    row, column = np.divmod(np.flatnonzero(table >= table.max() - tie)[:MAX_CUTS], len(right))
+    return np.hstack([left[row], right[column]])
+
+
+def _searched(
+    matrix: np.ndarray, tie: float, random: np.random.Generator, max_starts: int | None, mesh: Mesh | None
+) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
+    """The best cuts that the relaxation reaches, how often it reached each, and what that took."""
+    size, dtype = len(matrix), jnp.result_type(float)
     count = int(np.clip(_ROUND_WORK // size**2, 32, 512))
     budget = count * int(np.clip(8192 // size, 16, 256)) if max_starts is None else max_starts
     check_between("max_starts", budget, low=0)
@@ -113,29 +148,20 @@ def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None
     patience, evals = Patience(3 * count), 0
     while not patience.over and patience.starts < budget:
         starts = _starts(random, count, cuts, dtype)
-        relaxed = jax.device_get(engine.run(descent, starts))
+        relaxed = to_host(engine.run(descent, starts, mesh=mesh))
         lines = (np.pi / 16 * (np.arange(16) + random.random((count, 1)))).astype(dtype)
         lines = np.where(starts.max_steps[:, None] > 1, lines, lines[:, :1])
-        found = np.asarray(engine.run(_Rounding(scaled), (relaxed.point.reshape(count, size, 2), lines)))
+        found = to_host(engine.run(_Rounding(scaled), (relaxed.point.reshape(count, size, 2), lines), mesh=mesh))
         known, best = len(cuts), values.max(initial=-np.inf)
         cuts, hits = np.vstack([cuts, found]), np.append(hits, np.ones(count))
-        values = np.append(values, (matrix.sum() - np.sum(found * (found @ matrix), axis=1)) / 4)
+        values = np.append(values, _weight(found, matrix))
         tied = np.flatnonzero(values >= values.max() - tie)
         first, kind = distinct_rows(cuts[tied])
         kept = tied[first[:MAX_CUTS]]
         cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS].astype(float)
         patience.record(count, values.max() > best + tie or len(first) > known)
         evals += 2 * int(relaxed.steps.sum())
-    order = np.lexsort(-cuts.T[::-1])
-    return Minima(
-        points=cuts[order].astype(int),
-        values=values[order],
-        isolated=np.ones(len(cuts), bool),
-        shares=hits[order] / patience.starts,
-        starts=patience.starts,
-        evals=evals,
-        complete=patience.over,
-    )
+    return cuts, hits, {"starts": patience.starts, "evals": evals, "complete": patience.over}
 
 
 def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: Any) -> Start:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mso_jax import _tree
@@ -19,6 +20,7 @@ from mso_jax.search.multistart import Patience
 from mso_jax.search.space import host_generator
 from mso_jax.solving import engine
 from mso_jax.solving.program import full_precision
+from mso_jax.solving.rows import to_host
 
 MAX_ENTRIES = 2**25
 _MAX_STEPS = 2000
@@ -136,7 +138,14 @@ def _starts(random: np.random.Generator, count: int, rows: int, ranked: np.ndarr
 
 
 def sparse_recovery(
-    A: ArrayLike, y: ArrayLike, alpha: float, p: float, key: jax.Array, *, max_starts: int = 8192
+    A: ArrayLike,
+    y: ArrayLike,
+    alpha: float,
+    p: float,
+    key: jax.Array,
+    *,
+    max_starts: int = 8192,
+    mesh: Mesh | None = None,
 ) -> Minima:
     """Local minima of `|Ax - y|^2 / 2 + alpha sum |x_i|^p` over all x, best first, with exact zeros.
 
@@ -150,6 +159,7 @@ def sparse_recovery(
         p: The exponent, in (0, 1]. 1 is the LASSO; about 0.5 recovers denser signals.
         key: A random key.
         max_starts: The budget.
+        mesh: Devices to split each round of starts over.
 
     >>> sparse_recovery([[1.0]], [0.3], 0.5, 1.0, jax.random.key(0)).points.tolist()
     [[0.0]]
@@ -178,7 +188,7 @@ def sparse_recovery(
     points, values, hits = np.zeros((1, columns)), np.array([np.inf]), np.zeros(1)
     while not patience.over and patience.starts < max_starts:
         starts = _starts(random, count, rows, points / unit, 2 / min(rows, columns) ** 0.5)
-        ends, steps = jax.device_get(engine.run(program, _Start(*(column.astype(dtype) for column in starts))))
+        ends, steps = to_host(engine.run(program, _Start(*(column.astype(dtype) for column in starts)), mesh=mesh))
         ends, best, evals = np.where(lengths > 0, ends * unit, 0), values[0], evals + 2 * int(steps.sum())
         reached = np.sum((ends @ matrix.T - target) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(ends) ** p, axis=1)
         # A run that was cut short is no minimum yet, so it counts only if it is the best.

@@ -1,6 +1,6 @@
 """The residual network that stands for a proximal operator."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,12 @@ def _normalise(hidden: jax.Array) -> jax.Array:
     return hidden * jax.lax.rsqrt(jnp.mean(hidden**2, axis=-1, keepdims=True) + 1e-5)
 
 
+def _in_bfloat16(layer: Any, inputs: jax.Array) -> jax.Array:
+    """Only the factors are rounded: sums, and so the residual stream, stay in float32."""
+    factors = inputs.astype(jnp.bfloat16), layer.kernel[...].astype(jnp.bfloat16)
+    return jnp.dot(*factors, preferred_element_type=jnp.float32) + layer.bias[...]
+
+
 class Block(nnx.Module):
     """A gated residual block. Its product lets the network form polynomials of x and the task cheaply."""
 
@@ -65,9 +71,9 @@ class Block(nnx.Module):
         self.value = _linear(width, width, rngs)
         self.out = _linear(width, width, rngs, 0.5)
 
-    def __call__(self, hidden: jax.Array, shift: jax.Array) -> jax.Array:
-        unit = _normalise(hidden)
-        return hidden + self.out(nnx.relu(self.gate(unit)) * (self.value(unit) + shift))
+    def __call__(self, hidden: jax.Array, shift: jax.Array, bfloat16: bool) -> jax.Array:
+        unit, apply = _normalise(hidden), _in_bfloat16 if bfloat16 else nnx.Linear.__call__
+        return hidden + apply(self.out, nnx.relu(apply(self.gate, unit)) * (apply(self.value, unit) + shift))
 
 
 class Code(NamedTuple):
@@ -98,7 +104,7 @@ class ProxNetwork(nnx.Module):
         shifts = [self.task_shift(hidden), *(block.task(hidden) for block in self.blocks)]
         return Code(1 + self.task_scale(summary), shifts, context)
 
-    def __call__(self, family: Family, x: jax.Array, code: Code) -> jax.Array:
+    def __call__(self, family: Family, x: jax.Array, code: Code, bfloat16: bool = False) -> jax.Array:
         """One step, not yet projected, from points of shape (n, size) on one task."""
         space, frame = family.space, None
         inputs = (x - space.center) / (_UNIFORM_SPREAD * space.extent)
@@ -107,7 +113,7 @@ class ProxNetwork(nnx.Module):
             inputs = jnp.concatenate([inputs, features], axis=-1)
         hidden = self.point_in(inputs.astype(jnp.float32)) * code.scale + code.shifts[0]
         for block, shift in zip(self.blocks, code.shifts[1:]):
-            hidden = block(hidden, shift)
+            hidden = block(hidden, shift, bfloat16)
         output = self.out(_normalise(hidden))
         step = 0.1 * space.extent * output if frame is None else jnp.sum(frame * output[:, None], axis=-1)
         return x + step.astype(x.dtype)

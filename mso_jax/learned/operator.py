@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,18 @@ from mso_jax.learned.network import Architecture, ProxNetwork
 from mso_jax.learned.storage import PathLike
 from mso_jax.search.found import Minima
 from mso_jax.search.minima import cluster_points, polish_minima
-from mso_jax.solving.rows import map_blocks, shard_rows
+from mso_jax.solving.rows import in_turns_under_vmap, map_blocks, mesh_of, shard_rows, share_of
+from mso_jax.solving.threads import threaded, usable_threads
+
+_WORK_PER_THREAD = 2**23
+
+
+class _Rollout(NamedTuple):
+    steps: int
+    keep_path: bool = False
+    bfloat16: bool = False
+    mesh: Mesh | None = None
+    shares: int = 1  # threads that each take some of the starts
 
 
 @functools.lru_cache(maxsize=32)
@@ -59,7 +70,9 @@ class ProxOperator:
     def network(self) -> ProxNetwork:
         return nnx.merge(_skeleton(self.family, self.architecture)[0], self.weights)
 
-    def rollout(self, x0: Tree, task: Tree, steps: int = 5, *, mesh: Mesh | None = None) -> Tree:
+    def rollout(
+        self, x0: Tree, task: Tree, steps: int = 5, *, mesh: Mesh | None = None, bfloat16: bool = False
+    ) -> Tree:
         """Applies the operator `steps` times to each start, projecting onto the domain after each step.
 
         Works under `jit` and `vmap`.
@@ -68,23 +81,32 @@ class ProxOperator:
             x0: Starts along a leading axis.
             task: One task, or its observed part if the family has `observe`.
             steps: How many times to apply the operator.
-            mesh: Devices to split the starts over.
+            mesh: Devices to split the starts over. None is the mesh that they already lie on, if any.
+            bfloat16: Whether the blocks multiply in bfloat16, which is faster on hardware that has it.
         """
-        return _rollout(self, *self._checked(x0, task, steps), steps, False, mesh)
+        return self._roll(x0, task, _Rollout(steps, bfloat16=bfloat16, mesh=mesh or mesh_of(x0)))
 
     def trajectory(self, x0: Tree, task: Tree, steps: int = 5) -> Tree:
         """As `rollout`, but with every point on the way, in shape (n, steps + 1, ...)."""
-        return _rollout(self, *self._checked(x0, task, steps), steps, True, None)
+        return self._roll(x0, task, _Rollout(steps, keep_path=True, mesh=mesh_of(x0)))
 
-    def _checked(self, x0: Tree, task: Tree, steps: int) -> tuple[Tree, Tree]:
-        if not isinstance(steps, int | np.integer) or steps < 0:
-            raise ValueError(f"steps must be a non-negative Python integer, got {steps!r}")
+    def _roll(self, x0: Tree, task: Tree, job: _Rollout) -> Tree:
+        if not isinstance(job.steps, int | np.integer) or job.steps < 0:
+            raise ValueError(f"steps must be a non-negative Python integer, got {job.steps!r}")
         task = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, list) else x, task, is_leaf=_tree.is_number_list)
         expected = self.architecture.task_shapes
         if self.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
             part = "task" if self.family.observe is None else "task (its observed part)"
             raise ValueError(f"{part} must hold arrays of shapes {list(expected)}, got {_tree.describe(task)}")
-        return _tree.as_floats(x0, "x0"), task
+        x0 = _tree.as_floats(x0, "x0")
+        count = (*np.shape(jax.tree.leaves(x0)[0]), 0)[0]
+        work = count * job.steps * self.architecture.blocks * self.architecture.width**2
+        # An encoder would run again on each thread.
+        threads = 1 if job.mesh or self.family.encoder else usable_threads(min(count, work // _WORK_PER_THREAD))
+        if threads == 1:
+            return _in_one_call(self, x0, task, 0, job)
+        calls = [(self, x0, task, np.int32(share)) for share in range(threads)]
+        return _joined(_on_threads(job._replace(shares=threads), calls), count)
 
     def find_minima(
         self, task: Tree, key: jax.Array, *, starts: int = 1000, steps: int = 5, polish: bool | None = None
@@ -142,26 +164,34 @@ def _is_whole(family: Family, task: Tree) -> bool:
 _sample = jax.jit(domains.sample, static_argnums=2)
 
 
-@functools.partial(tuned_jit, static_argnums=(3, 4, 5))
-def _rollout(prox: ProxOperator, x0: Tree, task: Tree, steps: int, keep_path: bool, mesh: Mesh | None) -> Tree:
-    space = prox.family.space
+def _rollout(prox: ProxOperator, x0: Tree, task: Tree, share: Any, job: _Rollout) -> Tree:
+    family, space, row_bytes = prox.family, prox.family.space, 4 * 4 * prox.architecture.width
 
     def from_starts(shared: tuple[ProxOperator, Tree], starts: jax.Array) -> jax.Array:
         network = shared[0].network()
         code = network.encode(shared[1])
 
         def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array | None]:
-            return jax.vmap(space.project)(network(prox.family, x, code)), x if keep_path else None
+            return jax.vmap(space.project)(network(family, x, code, job.bfloat16)), x if job.keep_path else None
 
         def block(x: jax.Array) -> jax.Array:
-            end, path = jax.lax.scan(step, x, length=steps)
+            end, path = jax.lax.scan(step, x, length=job.steps)
             return end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1)
 
-        return map_blocks(block, starts, 4 * 4 * prox.architecture.width)
+        return map_blocks(block, starts, row_bytes)
 
-    flat = space.flatten_batch(x0, "x0")
-    shared = (prox, task)
-    return space.unflatten(from_starts(shared, flat) if mesh is None else shard_rows(from_starts, mesh, shared, flat))
+    flat = share_of(space.flatten_batch(x0, "x0"), share, job.shares)
+    if job.mesh is not None:
+        return space.unflatten(shard_rows(from_starts, job.mesh, (prox, task), flat))
+    return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((prox, task), flat))
+
+
+_in_one_call, _on_threads = tuned_jit(_rollout, static_argnums=4), threaded(_rollout)
+
+
+@jax.jit(static_argnums=1)
+def _joined(shares: list[Tree], count: int) -> Tree:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *shares)
 
 
 def _domain_kinds(family: Family) -> list[str]:

@@ -16,7 +16,7 @@ from mso_jax._tree import Tree
 from mso_jax.learned import tasks
 from mso_jax.learned.losses import PointLoss
 from mso_jax.learned.operator import ProxOperator
-from mso_jax.solving.rows import with_auto_axes
+from mso_jax.solving.rows import on_devices
 
 _PULL_LIMIT = 0.05  # of weight x half the domain's side
 
@@ -115,7 +115,9 @@ def _gradient(
 ) -> Any:
     """The gradient, the sum of the finite losses and their number."""
 
-    def local(extra: jax.Array, prox: ProxOperator, batch: Tree, starts: jax.Array) -> Any:
+    def local(shared: tuple[jax.Array, ProxOperator], rows: tuple[Tree, jax.Array]) -> Any:
+        (extra, prox), (batch, starts) = shared, rows
+
         def total(params: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
             terms = functools.partial(_task_terms, recipe, extra, _with_trainable(prox, params))
             stand_ins, losses = jax.vmap(terms)(batch, starts)
@@ -125,13 +127,8 @@ def _gradient(
         sums = gradient, jnp.nansum(losses, dtype=jnp.float32), jnp.sum(~jnp.isnan(losses), dtype=jnp.float32)
         return sums if mesh is None else jax.lax.psum(sums, mesh.axis_names)
 
-    if mesh is None:
-        return local(extra, prox, batch, starts)
-    whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
-    sharded = jax.shard_map(
-        local, mesh=with_auto_axes(mesh), in_specs=(whole, whole, split, split), out_specs=whole, check_vma=False
-    )
-    return sharded(extra, prox, batch, starts)
+    inputs = (extra, prox), (batch, starts)
+    return local(*inputs) if mesh is None else on_devices(local, mesh, *inputs, PartitionSpec())
 
 
 @functools.partial(tuned_jit, static_argnums=(0, 1))

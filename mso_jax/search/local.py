@@ -63,7 +63,7 @@ def in_batches(function: Callable[..., Any], size: int, *columns: np.ndarray) ->
         function(*(column.take(np.arange(first, first + size), axis=0, mode="clip") for column in columns))
         for first in range(0, max(count, 1), size)
     ]
-    return jax.tree.map(lambda *parts: np.concatenate([to_host(part) for part in parts])[:count], *results)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *to_host(results))
 
 
 @tuned_jit

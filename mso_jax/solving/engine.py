@@ -1,8 +1,6 @@
 """Runs a lane program on many items, over the cores of a CPU or the devices of a mesh."""
 
-import concurrent.futures
 import functools
-import os
 from typing import Any
 
 import jax
@@ -12,11 +10,12 @@ from jax import lax
 from jax.sharding import Mesh
 
 from mso_jax import _tree
-from mso_jax._static import CPU_OPTIONS, is_eager, on_cpu, tuned_jit
+from mso_jax._static import is_eager, tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.solving import loops
 from mso_jax.solving.lanes import Columns, Job, LaneProgram, Lanes
 from mso_jax.solving.rows import count_rows, shard_rows
+from mso_jax.solving.threads import threaded, usable_threads
 
 # Below this many numbers a thread, starting threads costs more than it gains.
 _NUMBERS_PER_THREAD = 8192
@@ -58,34 +57,12 @@ def _run_share(program: LaneProgram, items: Tree, share: Any, earlier: Progress 
 
 
 _in_one_call = tuned_jit(_run_share, safe_sums=True, static_argnums=4)
-# With a thread on each core already, splitting a kernel across threads only adds waiting.
-_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
-_on_one_thread = jax.jit(_run_share, static_argnums=4, compiler_options=CPU_OPTIONS | _ONE_THREAD)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(_cores(), thread_name_prefix="mso_jax")
+_on_threads = threaded(_run_share, safe_sums=True)
 
 
 def _run_shares(program: LaneProgram, items: Tree, earlier: list[Any], job: Job) -> list[Progress]:
-    if job.shares == 1:
-        return [_in_one_call(program, items, np.int32(0), earlier[0], job)]
-    # Threads do not inherit JAX's context managers, so compile here and pass on the one that shapes inputs.
-    compiled = _on_one_thread.lower(program, items, np.int32(0), earlier[0], job).compile()
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-    def start(share: int) -> Progress:
-        with jax.enable_x64(x64):
-            return compiled(program, items, np.int32(share), earlier[share])
-
-    # Calls from one thread run in turn, and calls from several at once.
-    others = _pool().map(start, range(1, job.shares))
-    return [start(0), *others]
+    calls = [(program, items, np.int32(share), progress) for share, progress in enumerate(earlier)]
+    return [_in_one_call(*calls[0], job)] if job.shares == 1 else _on_threads(job, calls)
 
 
 @jax.jit(static_argnums=1)
@@ -119,9 +96,9 @@ def run(
     """
     if mesh is not None:
         return _run_on_mesh(program, items, mesh, Job(together))
-    eager, count = is_eager(), count_rows(items)
-    threads = min(_cores(), count // 2, _tree.size(items) // _NUMBERS_PER_THREAD) if eager and on_cpu() else 1
-    job = Job(together, max(threads, 1), may_pause=narrowing and eager and not together)
+    count = count_rows(items)
+    threads = usable_threads(min(count // 2, _tree.size(items) // _NUMBERS_PER_THREAD))
+    job = Job(together, threads, may_pause=narrowing and not together and is_eager())
     progress: list[Any] = [None] * job.shares
     while True:
         progress = _run_shares(program, items, progress, job)

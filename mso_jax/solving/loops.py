@@ -53,7 +53,9 @@ def _run_rounds(lanes: Lanes, state: Columns, item: Columns, spent: Any) -> tupl
             spent, idle = spent + lanes.plan.width, idle + jnp.sum(~lanes.running(state), dtype=jnp.int32)
         return _round(lanes, state, item, False), spent, idle
 
-    return lax.while_loop(lambda c: _goes_on(lanes, lanes.running(c[0]), *c[1:]), body, (state, spent, np.float32(0)))[:2]
+    return lax.while_loop(lambda c: _goes_on(lanes, lanes.running(c[0]), *c[1:]), body, (state, spent, np.float32(0)))[
+        :2
+    ]
 
 
 def run_block(lanes: Lanes, items: Columns) -> tuple[Columns, Block]:

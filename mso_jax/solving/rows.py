@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mso_jax._tree import Tree
 from mso_jax.solving.lanes import block_bytes
@@ -20,6 +20,11 @@ def _pad_rows(rows: Tree, multiple: int) -> Tree:
     return jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]) if spare else x, rows)
 
 
+def share_of(rows: jax.Array, share: Any, shares: int) -> jax.Array:
+    """One of several equal runs of rows; the last row stands in for any past the end."""
+    return rows if shares == 1 else _pad_rows(rows, shares).reshape(shares, -1, *rows.shape[1:])[share]
+
+
 def map_blocks(function: Any, rows: jax.Array, row_bytes: int) -> jax.Array:
     """`function(rows)`, for one that treats each row alone, in blocks that suit the backend's memory."""
     blocks = -(-len(rows) * row_bytes // block_bytes())
@@ -29,24 +34,71 @@ def map_blocks(function: Any, rows: jax.Array, row_bytes: int) -> jax.Array:
     return results.reshape(-1, *results.shape[2:])[: len(rows)]
 
 
-def with_auto_axes(mesh: Mesh) -> Mesh:
-    """Explicit axes break `vmap` of `while_loop`, and `jax.make_mesh` gives those by default."""
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+def in_turns_under_vmap(function: Any, call_bytes: int) -> Any:
+    """The same function, whose `vmap` takes only as many calls at once as suit the backend's memory."""
+    looped = jax.custom_batching.custom_vmap(function)
+
+    @looped.def_vmap
+    def rule(size: int, batched: Any, *args: Tree) -> tuple[Tree, Tree]:
+        (leaves, structure), flags = jax.tree.flatten(args), jax.tree.leaves(batched)
+
+        def one(own: list[Any]) -> Tree:
+            merged = (mine if flag else leaf for mine, flag, leaf in zip(own, flags, leaves))
+            return function(*jax.tree.unflatten(structure, merged))
+
+        own, at_once = [leaf if flag else None for leaf, flag in zip(leaves, flags)], block_bytes() // call_bytes
+        results = jax.lax.map(one, own, batch_size=min(at_once, size) if at_once > 1 else None)
+        return results, jax.tree.map(lambda _: True, results)
+
+    # A custom `vmap` cannot be transposed, so derivatives come from the plain function.
+    differentiable = jax.custom_jvp(looped)
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    return differentiable
 
 
-def to_host(array: Any) -> np.ndarray:
-    """A result in NumPy, gathered from every process if it is spread over several."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        from jax.experimental import multihost_utils
+def mesh_of(rows: Tree) -> Mesh | None:
+    """The mesh that concrete rows already lie on, if it has several devices."""
+    leaf = next(iter(jax.tree.leaves(rows)), None)
+    mesh = None if isinstance(leaf, jax.core.Tracer) else getattr(getattr(leaf, "sharding", None), "mesh", None)
+    return mesh if mesh is not None and mesh.size > 1 else None
 
-        return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-    return np.asarray(array)
+
+def to_host(results: Tree) -> Tree:
+    """Results in NumPy, gathered from every process if they are spread over several."""
+
+    def leaf(array: Any) -> np.ndarray:
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            from jax.experimental import multihost_utils
+
+            array = multihost_utils.process_allgather(array, tiled=True)
+        return np.asarray(array)
+
+    return jax.tree.map(leaf, results)
+
+
+def _is_explicit(*trees: Tree) -> bool:
+    """Whether the caller works with Explicit mesh axes, and so expects them on results."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(trees)]
+    return any(AxisType.Explicit in mesh.axis_types for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+
+
+def _reshard(tree: Tree, mesh: Mesh, spec: PartitionSpec) -> Tree:
+    return jax.sharding.reshard(tree, NamedSharding(mesh, spec))
+
+
+def on_devices(function: Any, mesh: Mesh, shared: Tree, rows: Tree, out_specs: PartitionSpec) -> Tree:
+    """`function(shared, rows)` on each device, with its equal part of the leading axis of `rows`."""
+    specs = PartitionSpec(), PartitionSpec(mesh.axis_names)
+    if _is_explicit(shared, rows):
+        shared, rows = _reshard(shared, mesh, specs[0]), _reshard(rows, mesh, specs[1])
+    else:  # `jax.make_mesh` gives Explicit axes by default, on which even indexing a result can raise
+        mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False)(shared, rows)
 
 
 def shard_rows(function: Any, mesh: Mesh, shared: Tree, rows: Tree) -> Tree:
     """`function(shared, rows)` with the leading axis of `rows` and of the result split over a mesh."""
-    split = PartitionSpec(mesh.axis_names)
-    sharded = jax.shard_map(
-        function, mesh=with_auto_axes(mesh), in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False
-    )
-    return jax.tree.map(lambda x: x[: count_rows(rows)], sharded(shared, _pad_rows(rows, mesh.size)))
+    results = on_devices(function, mesh, shared, _pad_rows(rows, mesh.size), PartitionSpec(mesh.axis_names))
+    if count_rows(rows) % mesh.size and _is_explicit(results):
+        results = _reshard(results, mesh, PartitionSpec())
+    return jax.tree.map(lambda x: x[: count_rows(rows)], results)

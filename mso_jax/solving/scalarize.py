@@ -32,7 +32,9 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "reduce_and": lax.bitwise_and,
     "reduce_or": lax.bitwise_or,
 }
-_MOVES = frozenset("broadcast_in_dim concatenate iota pad reshape rev slice split squeeze stack transpose unstack".split())  # noqa: SIM905
+_MOVES = frozenset(
+    "broadcast_in_dim concatenate iota pad reshape rev slice split squeeze stack transpose unstack".split()
+)  # noqa: SIM905
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 

@@ -20,6 +20,7 @@ from mso_jax.minmax.operators import Operator
 from mso_jax.solving import engine
 from mso_jax.solving.implicit import with_implicit_gradients
 from mso_jax.solving.program import BoundFunction, Item, SolveProgram, as_arguments
+from mso_jax.solving.rows import mesh_of
 from mso_jax.solving.solution import Solution
 
 DEFAULT_MAX_EVALS = 100_000
@@ -85,7 +86,7 @@ def solve_batch(
     Args:
         args_axes: Which `args` differ between starts, as `vmap`'s `in_axes`: None, an axis for all of
             them, or a tuple with an entry for each.
-        mesh: Devices to split the starts over.
+        mesh: Devices to split the starts over. None is the mesh that they already lie on, if any.
     """
     starts = _tree.as_floats(starts, "starts")
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
@@ -94,7 +95,7 @@ def solve_batch(
     shared, own = _split_args(as_arguments(args), args_axes, lengths.pop()[0])
     program = _program(F, method, shared, domain, tol, max_evals, history)
     _check_history(program, starts)
-    return _run(program, Item(starts, own), is_eager(), mesh)
+    return _run(program, Item(starts, own), is_eager(), mesh or mesh_of(starts))
 
 
 def _run(program: SolveProgram, items: Item, eager: bool, mesh: Mesh | None = None) -> Solution:

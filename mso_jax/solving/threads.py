@@ -1,0 +1,63 @@
+"""Runs one compiled function on several cores at once, which only an eager call on a CPU can."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from mso_jax._static import cpu_options, is_eager, on_cpu
+
+# With a thread on each core already, splitting a kernel across threads only adds waiting.
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_threads(wanted: int) -> int:
+    """Several CPU devices share the cores already, and their arrays may lie on any of them."""
+    return min(wanted, _cores()) if wanted > 1 and on_cpu() and jax.local_device_count() == 1 and is_eager() else 1
+
+
+@functools.cache
+def _pool() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(_cores(), thread_name_prefix="mso_jax")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Executable:
+    call: Any
+
+
+def threaded(function: Callable[..., Any], safe_sums: bool = False) -> Callable[[Any, Sequence[Any]], list[Any]]:
+    """Maps `(static, calls)` to `[function(*call, static) for call in calls]`, for calls of the same shapes."""
+    options = cpu_options(safe_sums) | _ONE_THREAD
+    jitted = jax.jit(lambda call, static: function(*call, static), static_argnums=1, compiler_options=options)
+
+    # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.
+    @jax.jit(static_argnums=1)
+    def executable(call: Any, static: Any) -> _Executable:
+        avals = jax.tree.map(jax.typeof, call)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), avals)
+        with jax.core.eval_context():
+            return _Executable(jitted.lower(shapes, static).compile())
+
+    def run(static: Any, calls: Sequence[Any]) -> list[Any]:
+        # Threads do not inherit JAX's context managers, so compile here and pass on the one that shapes inputs.
+        compiled, x64 = executable(calls[0], static).call, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+        def start(call: Any) -> Any:
+            with jax.enable_x64(x64):
+                return compiled(call)
+
+        # Calls from one thread run in turn, and calls from several at once.
+        others = _pool().map(start, calls[1:])
+        return [compiled(calls[0]), *others]
+
+    return run
