@@ -27,7 +27,7 @@ def optax_loops():
     forms = optax.contrib.sam(optax.sgd(0.3), optax.sgd(-0.3)), mso.extragradient(0.3)
     for size, leaves in ((2, 1), (10**6, 1), (10**6, 100)):
         z = list(jnp.full((leaves, size // leaves), 20.0))
-        loops = [jax.jit(lambda z, tx=tx: plain_jax.scanned(field, tx, 50)(z)[0][0]) for tx in forms]
+        loops = [jax.jit(lambda z, tx=tx: sum(map(jnp.mean, plain_jax.scanned(field, tx, 50)(z)))) for tx in forms]
         yield (
             f"50 updates of extragradient, {size:,} variables in {leaves} leaves",
             "optax's SAM, set to equal it",
@@ -63,17 +63,17 @@ def searches():
     """The alternative gets as many starts as the search used, and verifies nothing."""
     wells = mso.problems.wells()
     jobs = [
-        (mso.find_minima, "Himmelblau", himmelblau, 2, 5),
-        (mso.find_minima, "Rastrigin", rastrigin, 2, 5.12),
-        (mso.find_minima, "four wells", chained_wells, 12, 2),
-        (mso.find_minima, "four wells", chained_wells, 1000, 2),
-        (mso.find_equilibria, "wells", wells.operator, 2, 2),
-        (mso.find_equilibria, "four wells", jax.grad(chained_wells), 12, 1.5),
+        (mso.find_minima, "Himmelblau", himmelblau, 2, 5, 1e-4),
+        (mso.find_minima, "Rastrigin", rastrigin, 2, 5.12, 1e-3),
+        (mso.find_minima, "four wells", chained_wells, 12, 2, 1e-5),
+        (mso.find_minima, "four wells", chained_wells, 1000, 2, 1e-5),
+        (mso.find_equilibria, "wells", wells.operator, 2, 2, 1e-5),
+        (mso.find_equilibria, "four wells", jax.grad(chained_wells), 12, 1.5, 1e-5),
     ]
-    for search, name, function, size, side in jobs:
+    for search, name, function, size, side, tol in jobs:
         box = mso.Box(np.full(size, -side), side)
         minimising = search is mso.find_minima
-        plain = over_starts((plain_jax.lbfgs if minimising else plain_jax.newton)(function, 1e-3))
+        plain = over_starts((plain_jax.lbfgs if minimising else plain_jax.newton)(function, tol))
         starts = box.sample(KEY, search(lambda x, function=function: function(x), box, KEY).starts)
 
         def theirs(plain=plain, starts=starts, side=side):

@@ -26,8 +26,10 @@ from mso_jax.solving.rows import to_host
 MAX_VERTICES = 10_000
 MAX_CUTS = 2**14
 _MAX_ENUMERATED = 24
-_RELAXATION_STEPS = 60
-_ROUND_WORK = 2**22
+_RELAXATION_STEPS = 20, 60  # for a small graph, and a large one
+_MAX_IDLE_FLIPS = 250
+_ROUND = 32
+_SURE = 16  # random starts that must reach each best cut, on average, for the search to end early
 
 
 def relaxed_cut(vectors: jax.Array, weights: jax.Array) -> jax.Array:
@@ -38,13 +40,17 @@ def relaxed_cut(vectors: jax.Array, weights: jax.Array) -> jax.Array:
 class _Cut(NamedTuple):
     signs: jax.Array
     pull: jax.Array  # weights @ signs; flipping vertex i adds signs[i] * pull[i] to the cut
-    running: jax.Array
+    barred_until: jax.Array  # the step at which each vertex may flip again
+    best: jax.Array
+    shortfall: jax.Array  # of this cut, from the best
+    steps: jax.Array
+    last_gain: jax.Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Rounding:
-    """A lane program: split the vectors by the best of several lines, then flip vertices while that gains."""
+    """A lane program: split the vectors by the best of several lines, then flip vertices by tabu search."""
 
     weights: Any
 
@@ -53,25 +59,38 @@ class _Rounding:
         with full_precision():
             signs = jnp.where(vectors @ jnp.stack([jnp.cos(angles), jnp.sin(angles)]) < 0, -1, 1).astype(vectors.dtype)
             pulls = self.weights @ signs
-        best = jnp.argmin(jnp.sum(signs * pulls, axis=0))
-        return _Cut(signs[:, best], pulls[:, best], jnp.array(True))
+        best, zero = jnp.argmin(jnp.sum(signs * pulls, axis=0)), jnp.int32(0)
+        free, level = jnp.zeros(len(signs), jnp.int32), jnp.zeros((), signs.dtype)
+        return _Cut(signs[:, best], pulls[:, best], free, signs[:, best], level, zero, zero)
 
     def running(self, state: _Cut) -> jax.Array:
-        return state.running
+        size = len(self.weights)
+        return (state.steps - state.last_gain < min(2 * size, _MAX_IDLE_FLIPS)) & (state.steps < 50 * size)
 
     def step(self, state: _Cut, item: Any) -> _Cut:
-        gains = state.signs * state.pull
-        vertex = jnp.argmax(gains)
-        row = self.weights[vertex]
-        flip = state.running & (gains[vertex] > 16 * jnp.finfo(gains.dtype).eps * jnp.abs(row).sum())
-        change = jnp.where(flip, -2 * state.signs[vertex], 0)
-        return _Cut(state.signs.at[vertex].add(change), state.pull + change * row, flip)
+        """Makes the best flip that is not barred, even at a loss. One that sets a record is never barred."""
+        size, gains = len(self.weights), state.signs * state.pull
+        noise = 16 * jnp.finfo(gains.dtype).eps * (state.steps + 1) ** 0.5  # the largest weight is 1
+        allowed = (state.barred_until <= state.steps) | (gains > state.shortfall + noise)
+        vertex = jnp.argmax(jnp.where(allowed, gains, -jnp.inf))
+        flipped, shortfall = jnp.arange(size) == vertex, state.shortfall - gains[vertex]
+        signs, record = jnp.where(flipped, -state.signs, state.signs), self.running(state) & (shortfall < -noise)
+        tenure = size // 16 + 2 + (state.steps * 7 + vertex.astype(jnp.int32)) % min(size // 4 + 1, 11)
+        return _Cut(
+            signs,
+            state.pull - 2 * state.signs[vertex] * self.weights[vertex],
+            jnp.where(flipped, state.steps + tenure, state.barred_until),
+            jnp.where(record, signs, state.best),
+            jnp.where(record, 0, shortfall),
+            state.steps + 1,
+            jnp.where(record, state.steps, state.last_gain),
+        )
 
     def review(self, state: _Cut, item: Any) -> _Cut:
         return state
 
     def result(self, state: _Cut, item: Any) -> jax.Array:
-        return (state.signs * state.signs[0]).astype(jnp.int8)
+        return (state.best * state.best[0]).astype(jnp.int8)
 
 
 def _checked(weights: ArrayLike) -> tuple[np.ndarray, float]:
@@ -91,14 +110,14 @@ def _checked(weights: ArrayLike) -> tuple[np.ndarray, float]:
 def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None, mesh: Mesh | None = None) -> Minima:
     """Every best cut found, as rows of +-1 that start with +1; `values` holds their weight.
 
-    Each start descends on the relaxation, is rounded, and is improved by flips. It adds starts, some near the
+    Each start descends on the relaxation, is rounded, and is improved by tabu search. It adds starts, some near the
     best cuts so far, until no better or further cut appears. At most 16,384 cuts are listed.
 
     Args:
         weights: A symmetric matrix of at most 10,000 vertices. Weights may be negative; the diagonal is ignored.
         key: A random key.
-        max_starts: The budget of starts. None is 256 rounds for a small graph, down to 16 for a large one;
-            with up to 24 vertices it tries every cut instead, which is exact and faster.
+        max_starts: The budget of starts. None is 65,536 for a small graph, down to 512 for a large one; with
+            up to 24 vertices it tries every cut instead, which is exact and faster.
         mesh: Devices to split each round of starts over.
 
     >>> ring = np.roll(np.eye(5), 1, axis=0)
@@ -138,16 +157,15 @@ def _searched(
 ) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
     """The best cuts that the relaxation reaches, how often it reached each, and what that took."""
     size, dtype = len(matrix), jnp.result_type(float)
-    count = int(np.clip(_ROUND_WORK // size**2, 32, 512))
-    budget = count * int(np.clip(8192 // size, 16, 256)) if max_starts is None else max_starts
+    count, budget = _ROUND, max(2**27 // max(size**2, 2**11), 512) if max_starts is None else max_starts
     check_between("max_starts", budget, low=0)
     scaled = jnp.asarray(matrix / (np.abs(matrix).max() or 1), dtype)
     descent = Descent(BoundFunction.of(relaxed_cut, (scaled,), "f"), Space.of(Sphere((size, 2))))
 
     cuts, values, hits = np.ones((0, size), np.int8), np.zeros(0), np.zeros(0)
-    patience, evals = Patience(3 * count), 0
-    while not patience.over and patience.starts < budget:
-        starts = _starts(random, count, cuts, dtype)
+    patience, evals, arrivals, over = Patience(int(np.clip(2**24 // size**2, 4 * count, 1536))), 0, 0, False
+    while not over and patience.starts < budget:
+        starts, fresh = _starts(random, count, cuts, dtype)
         relaxed = to_host(engine.run(descent, starts, mesh=mesh))
         lines = (np.pi / 16 * (np.arange(16) + random.random((count, 1)))).astype(dtype)
         lines = np.where(starts.max_steps[:, None] > 1, lines, lines[:, :1])
@@ -156,26 +174,29 @@ def _searched(
         cuts, hits = np.vstack([cuts, found]), np.append(hits, np.ones(count))
         values = np.append(values, _weight(found, matrix))
         tied = np.flatnonzero(values >= values.max() - tie)
+        arrivals = arrivals * (values.max() <= best + tie) + int(fresh[tied[tied >= known] - known].sum())
         first, kind = distinct_rows(cuts[tied])
         kept = tied[first[:MAX_CUTS]]
         cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS].astype(float)
         patience.record(count, values.max() > best + tie or len(first) > known)
-        evals += 2 * int(relaxed.steps.sum())
-    return cuts, hits, {"starts": patience.starts, "evals": evals, "complete": patience.over}
+        evals, over = evals + 2 * int(relaxed.steps.sum()), patience.over or arrivals >= _SURE * len(cuts)
+    return cuts, hits, {"starts": patience.starts, "evals": evals, "complete": over}
 
 
-def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: Any) -> Start:
+def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: Any) -> tuple[Start, np.ndarray]:
+    """Starts for the relaxation, and which of them are random and not near a best cut."""
     size = best.shape[1]
     angles = random.uniform(0, 2 * np.pi, (count, size))
+    fresh = (random.random(count) < 0.5) | (not len(best))
     if len(best):
-        near = np.pi * (best[random.integers(len(best), size=count)] < 0) + random.uniform(0.1, 0.6, (count, 1)) * (
-            angles - np.pi
-        )
-        angles = np.where(random.random((count, 1)) < 0.5, near, angles)
+        sides, spread = best[random.integers(len(best), size=count)] < 0, random.uniform(0.1, 0.6, (count, 1))
+        angles = np.where(fresh[:, None], angles, np.pi * sides + spread * (angles - np.pi))
     # The relaxation favours some of several tied cuts, so on a small graph half the starts skip it.
-    steps = np.where(random.random(count) < min(0.5, 16 / size), 1, _RELAXATION_STEPS).astype(np.int32)
+    steps = np.where(random.random(count) < min(0.5, 16 / size), 1, np.clip(size // 4, *_RELAXATION_STEPS)).astype(
+        np.int32
+    )
     vectors = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(count, -1)
-    return Start(vectors.astype(dtype), steps, np.full(count, 0.1, dtype))
+    return Start(vectors.astype(dtype), steps, np.full(count, 0.1, dtype)), fresh
 
 
 def max_cut_family(vertices: int = 8) -> Family:

@@ -20,7 +20,7 @@ from mso_jax.learned.network import Architecture, ProxNetwork
 from mso_jax.learned.storage import PathLike
 from mso_jax.search.found import Minima
 from mso_jax.search.minima import cluster_points, polish_minima
-from mso_jax.solving.rows import in_turns_under_vmap, map_blocks, mesh_of, shard_rows, share_of
+from mso_jax.solving.rows import in_groups, in_turns_under_vmap, map_blocks, mesh_of, shard_rows
 from mso_jax.solving.threads import threaded, usable_threads
 
 _WORK_PER_THREAD = 2**23
@@ -180,7 +180,8 @@ def _rollout(prox: ProxOperator, x0: Tree, task: Tree, share: Any, job: _Rollout
 
         return map_blocks(block, starts, row_bytes)
 
-    flat = share_of(space.flatten_batch(x0, "x0"), share, job.shares)
+    flat = space.flatten_batch(x0, "x0")
+    flat = flat if job.shares == 1 else in_groups(flat, job.shares)[share]
     if job.mesh is not None:
         return space.unflatten(shard_rows(from_starts, job.mesh, (prox, task), flat))
     return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((prox, task), flat))

@@ -21,7 +21,7 @@ from mso_jax.learned import tasks as task_sources
 from mso_jax.learned.checkpoint import Checkpoint
 from mso_jax.learned.family import Family
 from mso_jax.learned.losses import GradientLoss, PointLoss, ProximalLoss, typical_slope
-from mso_jax.learned.network import ProxNetwork, Standardise, architecture_for
+from mso_jax.learned.network import Architecture, ProxNetwork, Standardise, architecture_for
 from mso_jax.learned.operator import ProxOperator
 from mso_jax.learned.storage import PathLike
 from mso_jax.learned.update import Progress, Recipe, train_until, trainable
@@ -154,19 +154,17 @@ def train(
 
 def _start(family: Family, recipe: Recipe, examples: Tree, width: int, blocks: int, key: jax.Array) -> Progress:
     one = jax.eval_shape(lambda batch: family.observed(jax.tree.map(lambda x: x[0], batch)), examples)
-    architecture = architecture_for(family, one, width, blocks)
+    return jax.device_get(_build(family, recipe, architecture_for(family, one, width, blocks), key, examples))
 
-    @tuned_jit
-    def build(key: jax.Array, examples: Tree) -> Progress:
-        network = ProxNetwork(family, architecture, nnx.Rngs(key))
-        if isinstance(network.encoder, Standardise):
-            network.encoder.fit(jax.vmap(family.observed)(examples))
-        weights = nnx.state(network)
-        prox = ProxOperator(family, architecture, recipe.loss.weight, weights, jnp.zeros(recipe.steps, jnp.float32))
-        opt_state = recipe.optimizer().init(trainable(weights))
-        return Progress(prox, opt_state, jnp.int32(0), jnp.float32(0), jnp.array(False))
 
-    return jax.device_get(build(key, examples))
+@functools.partial(tuned_jit, static_argnums=(0, 1, 2))
+def _build(family: Family, recipe: Recipe, architecture: Architecture, key: jax.Array, examples: Tree) -> Progress:
+    network = ProxNetwork(family, architecture, nnx.Rngs(key))
+    if isinstance(network.encoder, Standardise):
+        network.encoder.fit(jax.vmap(family.observed)(examples))
+    weights = nnx.state(network)
+    prox = ProxOperator(family, architecture, recipe.loss.weight, weights, jnp.zeros(recipe.steps, jnp.float32))
+    return Progress(prox, recipe.optimizer().init(trainable(weights)), jnp.int32(0), jnp.float32(0), jnp.array(False))
 
 
 def _chunks(

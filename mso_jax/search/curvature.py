@@ -32,10 +32,9 @@ class Limited(NamedTuple):
     scale: jax.Array
     moves: jax.Array
     changes: jax.Array
+    weights: jax.Array  # 1 / <move, change>
 
     def apply(self, vector: jax.Array) -> jax.Array:
-        weights = _tree.divide(1, jnp.sum(self.moves * self.changes, axis=1))
-
         def remove(v: jax.Array, pair: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             move, change, weight = pair
             share = weight * _tree.dot(move, v)
@@ -45,12 +44,14 @@ class Limited(NamedTuple):
             move, change, weight, share = pair
             return v + (share - weight * _tree.dot(change, v)) * move, None
 
-        vector, shares = jax.lax.scan(remove, vector, (self.moves, self.changes, weights))
-        return jax.lax.scan(restore, self.scale * vector, (self.moves, self.changes, weights, shares), reverse=True)[0]
+        vector, shares = jax.lax.scan(remove, vector, self[1:])
+        return jax.lax.scan(restore, self.scale * vector, (*self[1:], shares), reverse=True)[0]
 
     def update(self, move: jax.Array, change: jax.Array) -> "Limited":
-        moves, changes = (jnp.concatenate([new[None], old[:-1]]) for new, old in zip((move, change), self[1:]))
-        return Limited(_tree.dot(move, change) / _tree.dot(change, change), moves, changes)
+        curvature = _tree.dot(move, change)
+        newest = move, change, _tree.divide(1, curvature)
+        stacks = (jnp.concatenate([new[None], old[:-1]]) for new, old in zip(newest, self[1:]))
+        return Limited(curvature / _tree.dot(change, change), *stacks)
 
 
 Curvature = Dense | Limited
@@ -59,4 +60,5 @@ Curvature = Dense | Limited
 def identity(size: int, scale: jax.Array) -> Curvature:
     if size <= MAX_DENSE:
         return Dense(scale * jnp.eye(size, dtype=scale.dtype))
-    return Limited(scale, *jnp.zeros((2, _PAIRS, size), scale.dtype))
+    pairs = jnp.zeros((_PAIRS, size), scale.dtype)
+    return Limited(scale, pairs, pairs, jnp.zeros(_PAIRS, scale.dtype))

@@ -1,6 +1,7 @@
 """Rounds of starts, until new solutions stop appearing or the budget is spent."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from mso_jax.search.merging import merge, nearest_within
 from mso_jax.search.space import Space, host_generator
 
 DEFAULT_MAX_EVALS = 5_000_000
+_MAX_SOBOL = 32
 
 
 class Patience:
@@ -36,6 +38,11 @@ class Patience:
 @tuned_jit
 def _from_unit(space: Space, cube: jax.Array) -> jax.Array:
     return jax.vmap(space.from_unit)(cube)
+
+
+def _cube_sampler(size: int, random: np.random.Generator) -> Callable[[int], np.ndarray]:
+    """In many dimensions, Sobol points are no better spread than random ones, and slow to set up."""
+    return qmc.Sobol(size, rng=random).random if size <= _MAX_SOBOL else lambda count: random.random((count, size))
 
 
 def _offspring(catalogue: Catalogue, space: Space, random: np.random.Generator, count: int) -> np.ndarray:
@@ -68,13 +75,13 @@ def search(
     check_between("max_evals", max_evals, low=0)
     random, runner, space = host_generator(key), Runner(method, max_evals, mesh), method.space
     catalogue, patience = Catalogue(runner, random, embed), Patience(method.least_rounds * runner.batch)
-    sobol = qmc.Sobol(space.size, rng=random)
+    draw = _cube_sampler(space.size, random)
     while not patience.over and (count := runner.affordable(runner.batch)[0]) > (
         runner.batch // 32 if patience.starts else 0
     ):
         bred = _offspring(catalogue, space, random, count)[: count // 2]
         with warnings.catch_warnings(action="ignore"):  # Sobol prefers powers of two
-            cube = sobol.random(count - len(bred)).astype(space.extent.dtype)
+            cube = draw(count - len(bred)).astype(space.extent.dtype)
         spread = in_batches(lambda rows: _from_unit(space, rows), runner.batch, cube)
         patience.record(count, catalogue.add(runner.run(np.concatenate([bred, spread]))))
     if not patience.starts:

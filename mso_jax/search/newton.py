@@ -10,6 +10,7 @@ from optax.tree import where
 from mso_jax import _tree
 from mso_jax.search.local import FRESH_STRIDE, Outcome, Start
 from mso_jax.search.space import Space
+from mso_jax.solving.linear import solve_dense
 from mso_jax.solving.program import BoundFunction, full_precision
 
 _SHIFT = 0.05
@@ -88,7 +89,7 @@ class Newton:
         first, previous = state.steps == 0, _tree.norm(state.residual)
         shift = _SHIFT * jnp.minimum(previous, 1) * jnp.eye(self.space.size, dtype=previous.dtype)
         with full_precision():
-            move = jnp.where(previous > 0, -jnp.linalg.solve(state.jacobian + shift, state.residual), 0)
+            move = jnp.where(previous > 0, -solve_dense(state.jacobian + shift, state.residual), 0)
         move = jnp.where(jnp.isfinite(_tree.largest(move)), move, -state.residual)
         move = move / jnp.maximum(1, _tree.largest(move) / state.reach) * self.space.extent
         residual, jacobian = self._linearise(state.lifted + move)

@@ -1,25 +1,73 @@
 """The particle descent baseline."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from mso_jax import _tree, domains
 from mso_jax._tree import Tree
 from mso_jax.domains import Domains
-from mso_jax.minmax.hyperparameters import check_step, reusable
+from mso_jax.minmax.hyperparameters import check_between, check_step
 from mso_jax.minmax.operators import scalar_valued
-from mso_jax.solving.solve import solve_batch
+from mso_jax.solving import engine
+from mso_jax.solving.program import BoundFunction
+from mso_jax.solving.rows import as_rows, count_rows, in_groups
+
+_SWARM_NUMBERS = 8192
 
 
-@functools.lru_cache(maxsize=64)
-def _gradient(f: Callable[..., Any]) -> Callable[..., Tree]:
-    return jax.grad(scalar_valued(f, "f"))
+class _Swarm(NamedTuple):
+    points: Tree
+    opt_state: Any
+    steps: jax.Array
 
 
-_adam = reusable(optax.adam)
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["objective", "domain", "steps"], meta_fields=["step_size"]
+)
+@dataclasses.dataclass(frozen=True)
+class _Adam:
+    """A lane program. Particles keep in step, so a lane holds a swarm of them and works out each rate once."""
+
+    objective: BoundFunction
+    domain: Domains
+    steps: Any
+    step_size: optax.ScalarOrSchedule
+
+    def _project(self, points: Tree) -> Tree:
+        return jax.vmap(domains.project, (None, 0))(self.domain, points)
+
+    def init(self, item: Tree) -> _Swarm:
+        domains.check(self.domain, jax.tree.map(lambda x: x[0], item))
+        return _Swarm(self._project(item), optax.adam(self.step_size).init(item), jnp.int32(0))
+
+    def running(self, state: _Swarm) -> jax.Array:
+        return state.steps < self.steps
+
+    def step(self, state: _Swarm, item: Tree) -> _Swarm:
+        gradients = jax.vmap(jax.grad(scalar_valued(self.objective, "f")))(state.points)
+        updates, opt_state = optax.adam(self.step_size).update(gradients, state.opt_state)
+        moved = self._project(optax.apply_updates(state.points, updates))
+        return _Swarm(optax.tree.where(self.running(state), moved, state.points), opt_state, state.steps + 1)
+
+    def review(self, state: _Swarm, item: Tree) -> _Swarm:
+        return state
+
+    def result(self, state: _Swarm, item: Tree) -> Tree:
+        return state.points
+
+
+_grouped = jax.jit(in_groups, static_argnums=1)
+
+
+@jax.jit(static_argnums=1)
+def _ungrouped(swarms: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], swarms)
 
 
 def particle_descent(
@@ -32,4 +80,8 @@ def particle_descent(
 ) -> Tree:
     """Where `steps` of projected Adam on `f(x, *args)` take each start. A baseline: prefer `find_minima`."""
     check_step("step_size", step_size)
-    return solve_batch(_gradient(f), starts, _adam(step_size), args, domain, tol=0, max_evals=steps + 1).value
+    check_between("steps", steps, low=-1)
+    starts, rate = as_rows(starts, "starts"), step_size if callable(step_size) else float(step_size)
+    count = count_rows(starts)
+    swarms = _grouped(starts, min(count, -(-_tree.size(starts) // _SWARM_NUMBERS)))
+    return _ungrouped(engine.run(_Adam(BoundFunction.of(f, args, "f"), domain, steps, rate), swarms), count)

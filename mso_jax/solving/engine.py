@@ -18,7 +18,7 @@ from mso_jax.solving.rows import count_rows, shard_rows
 from mso_jax.solving.threads import threaded, usable_threads
 
 # Below this many numbers a thread, starting threads costs more than it gains.
-_NUMBERS_PER_THREAD = 8192
+_NUMBERS_PER_THREAD, _CHEAP_NUMBERS_PER_THREAD = 512, 8192
 
 Progress = tuple[Tree, loops.Block | None]
 """A share's results, and its lanes if they may have paused."""
@@ -83,7 +83,13 @@ def _run_on_mesh(program: LaneProgram, items: Tree, mesh: Mesh, job: Job) -> Tre
 
 
 def run(
-    program: LaneProgram, items: Tree, *, together: bool = False, narrowing: bool = False, mesh: Mesh | None = None
+    program: LaneProgram,
+    items: Tree,
+    *,
+    together: bool = False,
+    narrowing: bool = False,
+    cheap: bool = False,
+    mesh: Mesh | None = None,
 ) -> Tree:
     """The program's result for each item along the leading axis of `items`.
 
@@ -92,12 +98,14 @@ def run(
         items: A tree of arrays with a common, non-empty leading axis.
         together: Give every item its own lane, for states too large to copy at each refill.
         narrowing: Let an eager call compile a narrower block for its last slow items, if they need one.
+        cheap: Whether a lane may need only a few operations for each of its numbers.
         mesh: Devices to split the items over. They do not communicate while they run.
     """
     if mesh is not None:
         return _run_on_mesh(program, items, mesh, Job(together))
     count = count_rows(items)
-    threads = usable_threads(min(count // 2, _tree.size(items) // _NUMBERS_PER_THREAD))
+    least = _CHEAP_NUMBERS_PER_THREAD if cheap else _NUMBERS_PER_THREAD
+    threads = usable_threads(min(count // 2, _tree.size(items) // least))
     job = Job(together, threads, may_pause=narrowing and not together and is_eager())
     progress: list[Any] = [None] * job.shares
     while True:

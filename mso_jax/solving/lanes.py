@@ -76,8 +76,9 @@ def _shared_matrix_bytes(step: core.ClosedJaxpr) -> int:
 
 
 def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool, one_kernel: bool, job: Job) -> int:
+    cached = min(_MAX_CPU_WIDTH, (1 if on_scalars else 2) * _CACHE_BYTES // lane_bytes)
     # Lanes that share a matrix go together, so that it is read once for all of them.
-    cached = max(min(_MAX_CPU_WIDTH, _CACHE_BYTES // lane_bytes), min(_MATMUL_WIDTH, 16 * matrix_bytes // lane_bytes))
+    cached = max(cached, min(_MATMUL_WIDTH, 16 * matrix_bytes // lane_bytes))
     if on_scalars or job.shares > 1:
         # A few widths more do not repay the compile time of refilling.
         width = count if count <= (4 if on_scalars else 2) * cached else _KERNEL_WIDTH if one_kernel else cached
@@ -94,8 +95,11 @@ def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool,
 
 def _plan(count: int, state: Tree, step: core.ClosedJaxpr, plain: bool, job: Job) -> Plan:
     scalars, lane_bytes = _tree.size(state), _bytes(state)
-    # Each scalar costs compile time, which only a large batch repays.
-    on_scalars = scalars <= min(_MAX_SCALARS, 32 + count // 256) and scalarize.is_all_small(step.jaxpr)
+    # Each scalar costs compile time, which only a large batch repays, and a caller's `jit` later still.
+    most = min(_MAX_SCALARS, 32 + count // 256)
+    if not job.may_pause:
+        most = min(most, max(32, len(jax.tree.leaves(state)) * (65_536 + count) // 32_768))
+    on_scalars = scalars <= most and scalarize.is_all_small(step.jaxpr)
     one_kernel = on_scalars and plain and on_cpu()
     if job.together or job.width:
         width = job.width or count

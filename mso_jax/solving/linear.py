@@ -1,5 +1,6 @@
-"""Linear systems given as a function."""
+"""Linear systems."""
 
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -7,10 +8,27 @@ import jax.numpy as jnp
 
 from mso_jax import _tree
 
+_MAX_ROTATED = 3
 _MAX_DENSE = 2048
 _KRYLOV_VECTORS = 40
 
 LinearMap = Callable[[jax.Array], jax.Array]
+
+
+def solve_dense(matrix: jax.Array, target: jax.Array) -> jax.Array:
+    """`jnp.linalg.solve`, but a tiny system is solved by plane rotations, which vectorise over a batch."""
+    size = len(target)
+    if size > _MAX_ROTATED:
+        return jnp.linalg.solve(matrix, target)
+    rows = list(jnp.column_stack([matrix, target]))
+    for i, j in itertools.combinations(range(size), 2):
+        length = jnp.maximum(jnp.abs(rows[i][i]), jnp.abs(rows[j][i]))  # the scale of a row is free
+        cos, sin = jnp.where(length > 0, rows[i][i] / length, 1), _tree.divide(rows[j][i], length)
+        rows[i], rows[j] = cos * rows[i] + sin * rows[j], cos * rows[j] - sin * rows[i]
+    unknowns: dict[int, jax.Array] = {}
+    for i in reversed(range(size)):
+        unknowns[i] = (rows[i][size] - sum(rows[i][j] * x for j, x in unknowns.items())) / rows[i][i]
+    return jnp.stack([unknowns[i] for i in range(size)])
 
 
 def solve_linear(apply: LinearMap, target: jax.Array) -> jax.Array:

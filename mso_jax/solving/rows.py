@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from mso_jax import _tree
 from mso_jax._tree import Tree
 from mso_jax.solving.lanes import block_bytes
 
@@ -15,14 +16,23 @@ def count_rows(rows: Tree) -> int:
     return jax.tree.leaves(rows)[0].shape[0]
 
 
+def as_rows(tree: Tree, name: str) -> Tree:
+    """A user's batch of points, as float arrays with one leading axis."""
+    rows = _tree.as_floats(tree, name)
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(rows)}
+    if len(lengths) > 1 or lengths & {(), (0,)}:
+        raise ValueError(f"{name} must have one non-empty leading axis, got {_tree.describe(rows)}")
+    return rows
+
+
 def _pad_rows(rows: Tree, multiple: int) -> Tree:
     spare = -count_rows(rows) % multiple
     return jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]) if spare else x, rows)
 
 
-def share_of(rows: jax.Array, share: Any, shares: int) -> jax.Array:
-    """One of several equal runs of rows; the last row stands in for any past the end."""
-    return rows if shares == 1 else _pad_rows(rows, shares).reshape(shares, -1, *rows.shape[1:])[share]
+def in_groups(rows: Tree, groups: int) -> Tree:
+    """Equal runs of rows along a new leading axis; the last row stands in for any past the end."""
+    return jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), _pad_rows(rows, groups))
 
 
 def map_blocks(function: Any, rows: jax.Array, row_bytes: int) -> jax.Array:
@@ -30,7 +40,7 @@ def map_blocks(function: Any, rows: jax.Array, row_bytes: int) -> jax.Array:
     blocks = -(-len(rows) * row_bytes // block_bytes())
     if blocks <= 1:
         return function(rows)
-    results = jax.lax.map(function, _pad_rows(rows, blocks).reshape(blocks, -1, *rows.shape[1:]))
+    results = jax.lax.map(function, in_groups(rows, blocks))
     return results.reshape(-1, *results.shape[2:])[: len(rows)]
 
 

@@ -20,7 +20,7 @@ from mso_jax.minmax.operators import Operator
 from mso_jax.solving import engine
 from mso_jax.solving.implicit import with_implicit_gradients
 from mso_jax.solving.program import BoundFunction, Item, SolveProgram, as_arguments
-from mso_jax.solving.rows import mesh_of
+from mso_jax.solving.rows import as_rows, count_rows, mesh_of
 from mso_jax.solving.solution import Solution
 
 DEFAULT_MAX_EVALS = 100_000
@@ -88,11 +88,8 @@ def solve_batch(
             them, or a tuple with an entry for each.
         mesh: Devices to split the starts over. None is the mesh that they already lie on, if any.
     """
-    starts = _tree.as_floats(starts, "starts")
-    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(starts)}
-    if len(lengths) > 1 or lengths & {(), (0,)}:
-        raise ValueError(f"starts must have one non-empty leading axis, got {_tree.describe(starts)}")
-    shared, own = _split_args(as_arguments(args), args_axes, lengths.pop()[0])
+    starts = as_rows(starts, "starts")
+    shared, own = _split_args(as_arguments(args), args_axes, count_rows(starts))
     program = _program(F, method, shared, domain, tol, max_evals, history)
     _check_history(program, starts)
     return _run(program, Item(starts, own), is_eager(), mesh or mesh_of(starts))
@@ -101,7 +98,7 @@ def solve_batch(
 def _run(program: SolveProgram, items: Item, eager: bool, mesh: Mesh | None = None) -> Solution:
     together = program.history_length > 0
     if eager:
-        return engine.run(program, items, together=together, narrowing=True, mesh=mesh)
+        return engine.run(program, items, together=together, narrowing=True, cheap=True, mesh=mesh)
     solution = engine.run(*jax.lax.stop_gradient((program, items)), together=together, mesh=mesh)
     return with_implicit_gradients(jax.lax.stop_gradient(solution), program, items)
 
