@@ -30,7 +30,7 @@ def job(mesh, folder):
     }
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         results["in context"] = mso.solve_batch(problem.operator, starts, mso.gda(0.02), mesh=mesh).value
-    placed = jax.device_put(starts[:1000], mesh and jax.NamedSharding(mesh, jax.P("host")))
+    placed = jax.device_put(starts[:1000].astype("f4"), mesh and jax.NamedSharding(mesh, jax.P("host")))
     results["already sharded"] = mso.solve_batch(problem.operator, placed, mso.gda(0.02)).value
     return {
         name: multihost_utils.process_allgather(value, tiled=True) if isinstance(value, jax.Array) else value

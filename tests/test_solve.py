@@ -219,7 +219,7 @@ def test_many_small_leaves_act_as_one_vector():
     F = lambda z: jax.tree.map(lambda x: jnp.tanh(x - 1), z)
     flat = jnp.linspace(-2, 2, 2060)
     whole = mso.solve(F, flat, mso.mdeg(0.5), tol=1e-3)
-    parts = mso.solve(F, tuple(jnp.split(flat, range(3, 61, 3))), mso.mdeg(0.5), tol=1e-3)
+    parts = mso.solve(F, tuple(jnp.split(flat, np.arange(3, 61, 3))), mso.mdeg(0.5), tol=1e-3)
     assert parts.evals == whole.evals and parts.converged
     np.testing.assert_allclose(jnp.concatenate(parts.value), whole.value, atol=1e-5)
 

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from mso_jax import _tree
 from mso_jax._static import on_cpu
 from mso_jax._tree import Tree
-from mso_jax.solving import scalarize
+from mso_jax.solving import kernel, scalarize
 from mso_jax.solving.shield import with_fenced_sums, with_inline_lapack
 
 Columns = list[Any]
@@ -140,15 +138,7 @@ class Lanes:
         return self._running(state)[0]
 
     def as_one_kernel(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
-        """Has XLA's CPU backend compile `function`, loops and all, as it does a tiny loop of its own accord.
-
-        Otherwise each fused operation is a task for its runtime, which costs more than a narrow block's arithmetic.
-        """
-        if not self.plan.one_kernel:
-            return function
-        # The mark goes on whatever produced a column, so none may be an argument passed through.
-        call = jax.jit(lambda *groups: jax.tree.map(jnp.copy, function(*groups)))
-        return lambda *groups: set_xla_metadata(call(*groups), xla_cpu_small_call="true", inlineable="false")
+        return kernel.one_kernel(function) if self.plan.one_kernel else function
 
     def _lift(
         self, traced: core.ClosedJaxpr, split_inputs: bool = True, split_outputs: bool = True

@@ -33,7 +33,7 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "reduce_or": lax.bitwise_or,
 }
 _MOVES = frozenset(
-    ["broadcast_in_dim", "concatenate", "iota", "pad", "reshape", "rev", "slice", "split", "squeeze", "stack", "transpose", "unstack"]
+    "broadcast_in_dim concatenate iota pad reshape rev slice split squeeze stack transpose unstack".split()  # noqa: SIM905
 )
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 

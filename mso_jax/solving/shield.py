@@ -30,7 +30,7 @@ def _rewritten(program: Any, names: frozenset[str], replace: Callable[[core.Jaxp
         return getattr(program, "_make", tuple)(_rewritten(part, names, replace) for part in program)
     if not isinstance(program, core.ClosedJaxpr) or not _uses(program.jaxpr, names):
         return program
-    equations = []
+    equations: list[core.JaxprEqn] = []
     for eqn in program.jaxpr.eqns:
         params = {name: _rewritten(value, names, replace) for name, value in eqn.params.items()}
         equations += replace(eqn) if eqn.primitive.name in names else [eqn.replace(params=params)]
