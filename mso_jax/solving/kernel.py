@@ -23,11 +23,14 @@ def one_kernel(function: Callable[..., Tree]) -> Callable[..., Tree]:
         def kernel(constants: list[Any], leaves: list[Any]) -> tuple[list[Any], Any]:
             # XLA aborts on a kernel that it has left with an unused parameter, so one result reads them all.
             reading = sum(jnp.abs(jnp.ravel(x)[0]).astype(jnp.float32) for x in (*constants, *leaves))
+            # Flags wait for it, and so does what they select. Otherwise nothing could be updated in place.
+            leaves = [x & ~(reading < 0) if x.dtype == bool else x for x in leaves]
             return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves), reading
 
         results, reading = kernel(traced.consts, jax.tree.leaves(args))
         # The mark goes to the call through that result, so the call is marked only as long as it has it.
         marked = set_xla_metadata(reading, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.unflatten(jax.tree.structure(shapes), jax.lax.optimization_barrier((results, marked))[0])
+        results[0], _ = jax.lax.optimization_barrier((results[0], marked))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call

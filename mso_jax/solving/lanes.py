@@ -125,6 +125,7 @@ class Lanes:
         review = jax.make_jaxpr(program.review)(state, item)
         running = jax.make_jaxpr(program.running)(state)
         plain = all(scalarize.is_plain_arithmetic(part.jaxpr) for part in (init, step, review, running, result))
+        plain = plain and all(map(scalarize.is_small, jax.tree.leaves(item)))
         self.plan = _plan(count, state, step, plain, job)
         self.outputs = outputs
         self.init = self._lift(init)

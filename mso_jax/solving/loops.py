@@ -75,22 +75,22 @@ def run_refilling(lanes: Lanes, fetch: Fetch, count: int) -> tuple[Columns, Bloc
     width = lanes.plan.width
 
     @lanes.as_one_kernel
-    def advance(block: Block, item: Columns) -> tuple[Block, Columns]:
+    def advance(handed_out: Any, block: Block) -> tuple[Any, Block, Columns]:
+        ticket = handed_out + jnp.cumsum(~block.busy, dtype=jnp.int32) - 1
+        # Past the last item a lane is idle and its results are dropped, so the spare tickets count idle rounds.
+        owner = jnp.where(block.busy, block.owner, ticket)
+        item = lanes.split(fetch(owner))
         state = [
             lax.select(lax.broadcast_in_dim(block.busy, old.shape, (0,)), old, new)
             for old, new in zip(block.state, lanes.init(item))
         ]
         state = _round(lanes, state, item, True)
-        busy = lanes.running(state) & (block.owner < count)
-        return Block(block.owner, busy, state, block.spent + width), lanes.result(state, item)
+        block = Block(owner, lanes.running(state) & (owner < count), state, block.spent + width)
+        return jnp.minimum(ticket[-1] + 1, _MAX_TICKET), block, lanes.result(state, item)
 
     def body(carry: tuple[Any, Block, Columns]) -> tuple[Any, Block, Columns]:
-        handed_out, block, results = carry
-        ticket = handed_out + jnp.cumsum(~block.busy, dtype=jnp.int32) - 1
-        # Past the last item a lane is idle and its results are dropped, so the spare tickets count idle rounds.
-        owner = jnp.where(block.busy, block.owner, ticket)
-        block, latest = advance(block._replace(owner=owner), lanes.split(fetch(owner)))
-        return jnp.minimum(ticket[-1] + 1, _MAX_TICKET), block, _record(results, owner, latest)
+        handed_out, block, latest = advance(*carry[:2])
+        return handed_out, block, _record(carry[2], block.owner, latest)
 
     def unfinished(carry: tuple[Any, Block, Columns]) -> jax.Array:
         handed_out, block, _ = carry
