@@ -69,6 +69,14 @@ def test_the_default_weight_keeps_every_basin(key):
     assert len(found) == 4 and found.shares.min() > 0.1
 
 
+def test_tilted_wells_keep_their_higher_minima(key):
+    f = lambda x, tilt: jnp.sum((x**2 - 1) ** 2 + tilt * x)
+    family = mso.Family(
+        f, mso.Box([-2, -2], [2, 2]), lambda key: jax.random.uniform(key, (2,), minval=-0.5, maxval=0.5)
+    )
+    assert len(mso.train_prox(family, key, steps=1500, **SMALL).find_minima([0.03, -0.04], key)) == 4
+
+
 def test_soft_thresholding(key):
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
     prox, x = mso.train_prox(family, key, 2.0, steps=600, **SMALL), family.domain.sample(jax.random.key(1), 2000)

@@ -117,7 +117,8 @@ def train(
         batch_points: Starts for each task.
         rollout_steps: The loss is summed along this many steps of the operator's own rollout.
         learning_rate: Muon's peak rate, which falls linearly to zero.
-        stiff_start: Whether to begin with a large proximal weight, which keeps basins apart. `train_prox` does.
+        stiff_start: Whether to keep basins apart, as `train_prox` does: it begins with a large proximal weight,
+            and brings back starts that stray into another basin.
         mesh: Devices to split each batch over; their number must divide `batch_tasks`.
     """
     width = min(256, 64 * -(-family.space.size // 16)) if width is None else width

@@ -18,6 +18,7 @@ from mso_jax.learned.losses import PointLoss
 from mso_jax.learned.operator import ProxOperator
 from mso_jax.solving.rows import on_devices
 
+_NEARER = 0.7  # in squared distance
 _PULL_LIMIT = 0.05  # of weight x half the domain's side
 
 
@@ -84,6 +85,18 @@ def _with_trainable(prox: ProxOperator, params: list[jax.Array]) -> ProxOperator
     )
 
 
+def _better_outputs(weight: float, x: jax.Array, output: jax.Array, loss: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which starts have a lower proximal loss at another start's output that is also nearer, and those outputs.
+
+    A gradient never leads out of a wrong basin, so without this the borders between basins drift until one is gone.
+    """
+    squares = jnp.sum((x[:, None] - output) ** 2, axis=-1)
+    own = jnp.diag(squares)
+    nearer = (squares < _NEARER * own[:, None]) & jnp.isfinite(loss)
+    losses = jnp.where(nearer, loss + weight / 2 * (squares - own), jnp.inf)
+    return losses.min(axis=1) < loss, output[losses.argmin(axis=1)]
+
+
 def _task_terms(
     recipe: Recipe, extra: jax.Array, prox: ProxOperator, task: Tree, x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -94,10 +107,14 @@ def _task_terms(
     limit = _PULL_LIMIT * (recipe.loss.weight + extra) * side / 2
     loss_and_pull = jax.vmap(jax.value_and_grad(functools.partial(recipe.loss, family)), (0, 0, None))
     stand_in, losses = jnp.float32(0), []
-    for _ in range(recipe.rollout_steps):
+    for number in range(recipe.rollout_steps):
         output = network(family, x, code)
         loss, pull = loss_and_pull(jax.lax.stop_gradient(output), x, task)
-        pull += extra * jax.lax.stop_gradient(output - x)
+        fixed = jax.lax.stop_gradient(output)
+        pull += extra * (fixed - x)
+        if number == 0 and recipe.first_weight > recipe.loss.weight and family.observe is None:
+            strayed, rival = _better_outputs(recipe.loss.weight, x, fixed, loss)
+            pull = jnp.where(strayed[:, None], (recipe.loss.weight + extra) * (fixed - rival), pull)
         # Each point has its own minimiser, so capping its pull moves no optimum, and it keeps the steep
         # parts of the objective from drowning out the rest.
         strength = jnp.hypot(limit, jnp.linalg.norm(pull, axis=-1, keepdims=True))
