@@ -15,5 +15,5 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise MissingExtra(
             f'{error.name} is not installed. Run pip install ".[{extra}]" in a clone, or '
-            f'pip install "mso_jax[{extra}] @ URL" with the git URL or wheel that you installed from.'
+            f'pip install "mso_jax[{extra}]" if you installed mso_jax from a wheel or a git URL.'
         ) from None
