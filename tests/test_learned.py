@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import pathlib
 import subprocess
 import sys
@@ -152,6 +153,13 @@ def test_a_failed_save_keeps_the_old_file(prox, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         prox.save(path)
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_save_clears_what_killed_saves_left(prox, tmp_path):
+    old, recent = (tmp_path / f".model[1].{digit * 32}.partial" for digit in "01")
+    old.touch(), recent.touch(), os.utime(old, (0, 0))
+    prox.save(tmp_path / "model[1]")
+    assert set(tmp_path.iterdir()) == {recent, tmp_path / "model[1]"}
 
 
 def test_bad_files_say_what_is_wrong(prox, tmp_path):

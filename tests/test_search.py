@@ -208,3 +208,19 @@ def test_witness_metrics(key):
     assert metrics([0.2, 0.8], [0.2]) == pytest.approx((0.15, 0.5), abs=0.01)
     assert metrics([0.2], [0.9], objective=lambda x: x, threshold=0.5) == (1, 0)
     assert metrics([0.2], [0.9], objective=lambda x: x, threshold=0.1) == (0, 1)
+
+
+@pytest.mark.parametrize("lower", [0, 1e-6])
+def test_a_market_whose_marginal_cost_is_unbounded_at_the_boundary(lower, key):
+    """With k firms active at one output q, `100 - (k + 1) q = 75 / sqrt(q)`, and the larger root is a best reply."""
+    losses = [lambda *q, i=i: 150 * jnp.sqrt(q[i]) - q[i] * (100 - sum(q)) for i in range(3)]
+    found = mso.find_equilibria(mso.game_operator(losses), mso.Box(np.full(3, lower), 100), key)
+    outputs = [0] + [np.roots([k + 1, 0, -100, 75]).max() ** 2 for k in (1, 2, 3)]
+    expected = [np.multiply(active, outputs[sum(active)]) for active in np.ndindex(2, 2, 2)]
+    assert_same_set(found.points[found.is_nash], expected, 1e-3)
+    assert len(found) == 27  # each firm is out, or at either root
+
+
+def test_a_minimum_with_an_infinite_slope_at_the_boundary(key):
+    found = mso.find_minima(lambda x: jnp.sqrt(x[0]) + (x[1] - 0.3) ** 2, mso.Box([0, 0], [1, 1]), key)
+    np.testing.assert_allclose(found.points, [[0, 0.3]], atol=1e-4)

@@ -20,6 +20,7 @@ from mso_jax.search.merging import distinct_rows
 from mso_jax.search.multistart import Patience
 from mso_jax.search.space import Space, host_generator
 from mso_jax.solving import engine
+from mso_jax.solving.lanes import LaneProgram
 from mso_jax.solving.program import BoundFunction, full_precision
 from mso_jax.solving.rows import to_host
 
@@ -49,7 +50,7 @@ class _Cut(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Rounding:
+class _Rounding(LaneProgram):
     """A lane program: split the vectors by the best of several lines, then flip vertices by tabu search."""
 
     weights: Any
@@ -85,9 +86,6 @@ class _Rounding:
             state.steps + 1,
             jnp.where(record, state.steps, state.last_gain),
         )
-
-    def review(self, state: _Cut, item: Any) -> _Cut:
-        return state
 
     def result(self, state: _Cut, item: Any) -> jax.Array:
         return (state.best * state.best[0]).astype(jnp.int8)

@@ -19,6 +19,7 @@ from mso_jax.search.merging import distinct_rows
 from mso_jax.search.multistart import Patience
 from mso_jax.search.space import host_generator
 from mso_jax.solving import engine
+from mso_jax.solving.lanes import LaneProgram
 from mso_jax.solving.program import full_precision
 from mso_jax.solving.rows import to_host
 
@@ -50,7 +51,7 @@ class _State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Reweighting:
+class _Reweighting(LaneProgram):
     """A lane program of majorise-minimise steps: reweighted least squares, then reweighted thresholding.
 
     The first is indifferent to A's condition, and the second gives exact zeros. A has unit columns here,
@@ -103,9 +104,6 @@ class _Reweighting:
             state.steps + state.running.astype(jnp.int32),
             state.running & ~still & (state.steps < _MAX_STEPS),
         )
-
-    def review(self, state: _State, item: _Start) -> _State:
-        return state
 
     def result(self, state: _State, item: _Start) -> tuple[jax.Array, jax.Array]:
         return state.x, state.steps

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +12,14 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from mso_jax import _tree, domains
-from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.learned import storage
 from mso_jax.learned.family import Family
 from mso_jax.learned.network import Architecture, ProxNetwork
+from mso_jax.learned.rollout import Rollout, roll_out
 from mso_jax.learned.storage import PathLike
 from mso_jax.search.found import Minima
 from mso_jax.search.minima import cluster_points, polish_minima
-from mso_jax.solving.rows import in_groups, in_turns_under_vmap, map_blocks, mesh_of, shard_rows
-from mso_jax.solving.threads import threaded, usable_threads
-
-_WORK_PER_THREAD = 2**23
-
-
-class _Rollout(NamedTuple):
-    steps: int
-    keep_path: bool = False
-    bfloat16: bool = False
-    mesh: Mesh | None = None
-    shares: int = 1  # threads that each take some of the starts
 
 
 @functools.lru_cache(maxsize=32)
@@ -84,34 +72,18 @@ class ProxOperator:
             mesh: Devices to split the starts over. None is the mesh that they already lie on, if any.
             bfloat16: Whether the blocks multiply in bfloat16, which is faster on hardware that has it.
         """
-        return self._roll(x0, task, _Rollout(steps, bfloat16=bfloat16, mesh=mesh or mesh_of(x0)))
+        return roll_out(self, x0, task, Rollout(steps, bfloat16=bfloat16, mesh=mesh))
 
     def trajectory(self, x0: Tree, task: Tree, steps: int = 5) -> Tree:
         """As `rollout`, but with every point on the way, in shape (n, steps + 1, ...)."""
-        return self._roll(x0, task, _Rollout(steps, keep_path=True, mesh=mesh_of(x0)))
-
-    def _roll(self, x0: Tree, task: Tree, job: _Rollout) -> Tree:
-        if not isinstance(job.steps, int | np.integer) or job.steps < 0:
-            raise ValueError(f"steps must be a non-negative Python integer, got {job.steps!r}")
-        task = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, list) else x, task, is_leaf=_tree.is_number_list)
-        expected = self.architecture.task_shapes
-        if self.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
-            part = "task" if self.family.observe is None else "task (its observed part)"
-            raise ValueError(f"{part} must hold arrays of shapes {list(expected)}, got {_tree.describe(task)}")
-        x0 = _tree.as_floats(x0, "x0")
-        count = (*np.shape(jax.tree.leaves(x0)[0]), 0)[0]
-        work = count * job.steps * self.architecture.blocks * self.architecture.width**2
-        # An encoder would run again on each thread.
-        threads = 1 if job.mesh or self.family.encoder else usable_threads(min(count, work // _WORK_PER_THREAD))
-        if threads == 1:
-            return _in_one_call(self, x0, task, 0, job)
-        calls = [(self, x0, task, np.int32(share)) for share in range(threads)]
-        return _joined(_on_threads(job._replace(shares=threads), calls), count)
+        return roll_out(self, x0, task, Rollout(steps, keep_path=True))
 
     def find_minima(
         self, task: Tree, key: jax.Array, *, starts: int = 1000, steps: int = 5, polish: bool | None = None
     ) -> Minima:
         """The distinct minima of one task: a rollout from uniform starts, then polishing and merging.
+
+        `complete` is False if some minimum was reached from only one start, so that more starts may find more.
 
         Args:
             task: A whole task, or with `polish=False` only its observed part.
@@ -162,37 +134,6 @@ def _is_whole(family: Family, task: Tree) -> bool:
 
 
 _sample = jax.jit(domains.sample, static_argnums=2)
-
-
-def _rollout(prox: ProxOperator, x0: Tree, task: Tree, share: Any, job: _Rollout) -> Tree:
-    family, space, row_bytes = prox.family, prox.family.space, 4 * 4 * prox.architecture.width
-
-    def from_starts(shared: tuple[ProxOperator, Tree], starts: jax.Array) -> jax.Array:
-        network = shared[0].network()
-        code = network.encode(shared[1])
-
-        def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array | None]:
-            return jax.vmap(space.project)(network(family, x, code, job.bfloat16)), x if job.keep_path else None
-
-        def block(x: jax.Array) -> jax.Array:
-            end, path = jax.lax.scan(step, x, length=job.steps)
-            return end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1)
-
-        return map_blocks(block, starts, row_bytes)
-
-    flat = space.flatten_batch(x0, "x0")
-    flat = flat if job.shares == 1 else in_groups(flat, job.shares)[share]
-    if job.mesh is not None:
-        return space.unflatten(shard_rows(from_starts, job.mesh, (prox, task), flat))
-    return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((prox, task), flat))
-
-
-_in_one_call, _on_threads = tuned_jit(_rollout, static_argnums=4), threaded(_rollout)
-
-
-@jax.jit(static_argnums=1)
-def _joined(shares: list[Tree], count: int) -> Tree:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *shares)
 
 
 def _domain_kinds(family: Family) -> list[str]:

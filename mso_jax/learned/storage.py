@@ -1,8 +1,11 @@
 """The model file: safetensors, with a JSON header in its metadata."""
 
+import contextlib
+import glob
 import json
 import os
 import pathlib
+import time
 import uuid
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -15,6 +18,7 @@ from mso_jax._tree import Tree
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "mso_jax"
+_ABANDONED_SECONDS = 600  # a partial file this old was left by a save that was killed
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -59,6 +63,10 @@ def write(path: PathLike, header: Mapping[str, Any], tensors: dict[str, np.ndarr
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+    for left in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 32}.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                left.unlink()
 
 
 def read(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -65,7 +65,8 @@ def polish_minima(
     catalogue = Catalogue(runner, host_generator(key), embed)
     starts = np.asarray(runner.space.flatten(points))
     catalogue.add(runner.run(starts, stride=SPACING / 4))
-    found, common = summarise(catalogue, runner, len(starts), complete=True)
+    known = catalogue.listed()
+    found, common = summarise(catalogue, runner, len(starts), bool(np.all(known.hits[known.isolated] > 1)))
     return Minima(values=found.values, **common)
 
 
@@ -87,5 +88,5 @@ def cluster_points(domain: Domains, points: Tree, embed: Embedding | None) -> Mi
         shares=shares[ranking],
         starts=len(flat),
         evals=0,
-        complete=True,
+        complete=bool(np.bincount(group).min() > 1),
     )

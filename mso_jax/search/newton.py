@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from optax.tree import where
 
-from mso_jax import _tree
+from mso_jax import _tree, domains
 from mso_jax.search.local import FRESH_STRIDE, Outcome, Start
 from mso_jax.search.space import Space
+from mso_jax.solving.lanes import LaneProgram
 from mso_jax.solving.linear import solve_dense
 from mso_jax.solving.program import BoundFunction, full_precision
 
 _SHIFT = 0.05
+_MOST_ABSORBED = 2  # extents that h may lie past a bound
 _FREE_STEPS = 40  # after which a lane must converge steadily, or stop
 
 
@@ -29,7 +32,7 @@ class State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Newton:
+class Newton(LaneProgram):
     """Finds zeros of `G(h) = step F(P(h)) + h - P(h)`, whose projections are exactly the solutions.
 
     Unlike first-order dynamics it reaches unstable ones too, and it evaluates F only at feasible points.
@@ -51,7 +54,15 @@ class Newton:
         return self.space.size + 4
 
     def field(self, z: jax.Array) -> jax.Array:
-        return self.space.flatten(self.operator.field(self.space.unflatten(z)))
+        """F, capped where a bound absorbs it. Only its sign counts there, and it may be infinite, as for a root."""
+        space = self.space
+        field = space.flatten(self.operator.field(space.unflatten(z)))
+        if self.step_size is None:
+            return field
+        boxed = domains.map_parts(lambda part: np.full(part.shape, isinstance(part, domains.Box)), space.domain)
+        cap = _MOST_ABSORBED * space.extent / self.step_size
+        capped = space.flatten(boxed) & (space.tangent(z, field) == 0) & (jnp.abs(field) > cap)
+        return jnp.where(capped, jnp.where(field > 0, cap, -cap), field)
 
     def _normal_map(self, lifted: jax.Array) -> jax.Array:
         point = self.space.project(lifted)
@@ -59,7 +70,9 @@ class Newton:
 
     def _linearise(self, lifted: jax.Array) -> tuple[jax.Array, jax.Array]:
         jacobian, residual = jax.jacfwd(lambda h: (self._normal_map(h),) * 2, has_aux=True)(lifted)
-        return residual, jacobian * self.space.extent
+        # Past a bound, F's slope does not matter, but an infinite one makes its whole row NaN.
+        outside = (self.space.project(lifted) != lifted)[:, None] & ~jnp.isfinite(jacobian)
+        return residual, jnp.where(outside, jnp.eye(len(lifted), dtype=lifted.dtype), jacobian * self.space.extent)
 
     def _lift(self, point: jax.Array) -> jax.Array:
         """The h of a solution: the point, pushed out by the part of F that the constraints absorb."""
@@ -117,9 +130,6 @@ class Newton:
         allowed = jnp.sum(jnp.abs(state.jacobian) * rounding, axis=1)
         small = jnp.abs(state.residual) <= allowed + _tree.epsilon(allowed) ** 0.5 * allowed.max()
         return small.all() & jnp.isfinite(_tree.norm(state.residual) + allowed.max())
-
-    def review(self, state: State, item: Start) -> State:
-        return state
 
     def result(self, state: State, item: Start) -> Outcome:
         point = self.space.project(state.lifted)

@@ -15,6 +15,7 @@ from mso_jax.domains import Domains
 from mso_jax.minmax.hyperparameters import check_between, check_step
 from mso_jax.minmax.operators import scalar_valued
 from mso_jax.solving import engine
+from mso_jax.solving.lanes import LaneProgram
 from mso_jax.solving.program import BoundFunction
 from mso_jax.solving.rows import as_rows, count_rows, in_groups
 
@@ -31,7 +32,7 @@ class _Swarm(NamedTuple):
     jax.tree_util.register_dataclass, data_fields=["objective", "domain", "steps"], meta_fields=["step_size"]
 )
 @dataclasses.dataclass(frozen=True)
-class _Adam:
+class _Adam(LaneProgram):
     """A lane program. Particles keep in step, so a lane holds a swarm of them and works out each rate once."""
 
     objective: BoundFunction
@@ -54,9 +55,6 @@ class _Adam:
         updates, opt_state = optax.adam(self.step_size).update(gradients, state.opt_state)
         moved = self._project(optax.apply_updates(state.points, updates))
         return _Swarm(optax.tree.where(self.running(state), moved, state.points), opt_state, state.steps + 1)
-
-    def review(self, state: _Swarm, item: Tree) -> _Swarm:
-        return state
 
     def result(self, state: _Swarm, item: Tree) -> Tree:
         return state.points

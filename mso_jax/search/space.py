@@ -64,7 +64,7 @@ class Space:
         expected = [(*leaves[0].shape[:1], *shape) for shape in self.shapes]
         if structure != self.structure or not leaves[0].ndim or [x.shape for x in leaves] != expected:
             one = _tree.describe(self.unflatten(self.center))
-            raise ValueError(f"{name} must be a batch of points like {one}, got {_tree.describe(points)}")
+            raise ValueError(f"{name} must be points like {one} along a leading axis, got {_tree.describe(points)}")
         return self.flatten(points)
 
     def project(self, x: jax.Array) -> jax.Array:

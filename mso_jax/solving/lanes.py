@@ -29,6 +29,7 @@ class LaneProgram(Protocol):
 
     def review(self, state: Tree, item: Tree) -> Tree:
         """Like `step`, but called once every few steps, for checks that are too costly for each."""
+        return state
 
     def result(self, state: Tree, item: Tree) -> Tree: ...
 

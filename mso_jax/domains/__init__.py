@@ -1,0 +1,34 @@
+"""Feasible sets. A tuple, list or dict of domains is their product, and None leaves its part free."""
+
+from mso_jax.domains.base import Domain
+from mso_jax.domains.products import (
+    Domains,
+    check,
+    diameter,
+    from_unit,
+    map_parts,
+    parts,
+    project,
+    sample,
+    tangent,
+    template,
+)
+from mso_jax.domains.sets import Ball, Box, Simplex, Sphere
+
+__all__ = [
+    "Ball",
+    "Box",
+    "Domain",
+    "Domains",
+    "Simplex",
+    "Sphere",
+    "check",
+    "diameter",
+    "from_unit",
+    "map_parts",
+    "parts",
+    "project",
+    "sample",
+    "tangent",
+    "template",
+]

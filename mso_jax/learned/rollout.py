@@ -1,0 +1,81 @@
+"""Applying a trained operator to many starts: in blocks, on threads or over devices."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from mso_jax import _tree
+from mso_jax._static import tuned_jit
+from mso_jax._tree import Tree
+from mso_jax.solving.rows import in_groups, in_turns_under_vmap, map_blocks, mesh_of, shard_rows
+from mso_jax.solving.threads import threaded, usable_threads
+
+if TYPE_CHECKING:
+    from mso_jax.learned.operator import ProxOperator
+
+_WORK_PER_THREAD = 2**23
+
+
+class Rollout(NamedTuple):
+    steps: int
+    keep_path: bool = False
+    bfloat16: bool = False
+    mesh: Mesh | None = None
+    shares: int = 1  # threads that each take some of the starts
+
+
+def _rollout(prox: "ProxOperator", x0: Tree, task: Tree, share: Any, job: Rollout) -> Tree:
+    family, space, row_bytes = prox.family, prox.family.space, 4 * 4 * prox.architecture.width
+
+    def from_starts(shared: tuple["ProxOperator", Tree], starts: jax.Array) -> jax.Array:
+        network = shared[0].network()
+        code = network.encode(shared[1])
+
+        def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array | None]:
+            return jax.vmap(space.project)(network(family, x, code, job.bfloat16)), x if job.keep_path else None
+
+        def block(x: jax.Array) -> jax.Array:
+            end, path = jax.lax.scan(step, x, length=job.steps)
+            return end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1)
+
+        return map_blocks(block, starts, row_bytes)
+
+    flat = space.flatten_batch(x0, "x0")
+    flat = flat if job.shares == 1 else in_groups(flat, job.shares)[share]
+    if job.mesh is not None:
+        return space.unflatten(shard_rows(from_starts, job.mesh, (prox, task), flat))
+    return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((prox, task), flat))
+
+
+_in_one_call, _on_threads = tuned_jit(_rollout, static_argnums=4), threaded(_rollout)
+
+
+@jax.jit(static_argnums=1)
+def _joined(shares: list[Tree], count: int) -> Tree:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *shares)
+
+
+def roll_out(prox: "ProxOperator", x0: Tree, task: Tree, job: Rollout) -> Tree:
+    if not isinstance(job.steps, int | np.integer) or job.steps < 0:
+        raise ValueError(f"steps must be a non-negative Python integer, got {job.steps!r}")
+    task = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, list) else x, task, is_leaf=_tree.is_number_list)
+    expected = prox.architecture.task_shapes
+    if prox.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
+        part = "task" if prox.family.observe is None else "task (its observed part)"
+        raise ValueError(
+            f"{part} must hold arrays of shapes {list(expected)}, "
+            f"got {_tree.describe(task)}; for several tasks, use jax.vmap"
+        )
+    x0 = _tree.as_floats(x0, "x0")
+    job = job._replace(mesh=job.mesh or mesh_of(x0))
+    count = (*np.shape(jax.tree.leaves(x0)[0]), 0)[0]
+    work = count * job.steps * prox.architecture.blocks * prox.architecture.width**2
+    # An encoder would run again on each thread.
+    threads = 1 if job.mesh or prox.family.encoder else usable_threads(min(count, work // _WORK_PER_THREAD))
+    if threads == 1:
+        return _in_one_call(prox, x0, task, 0, job)
+    calls = [(prox, x0, task, np.int32(share)) for share in range(threads)]
+    return _joined(_on_threads(job._replace(shares=threads), calls), count)
