@@ -1,7 +1,9 @@
 """Reading shapes."""
 
+import io
 import os
 import pathlib
+import re
 
 import numpy as np
 
@@ -9,6 +11,12 @@ from mso_jax._extras import require
 
 MAX_FILE_BYTES = 1024**3
 SUFFIXES = (".stl", ".obj", ".ply", ".off", ".glb", ".gltf", ".xyz")
+
+
+def _without_header(text: str) -> io.StringIO:
+    """Scanners and point-cloud editors put column names, comments or a count above the points."""
+    first = re.search(r"^\ufeff?[ \t]*(?:[-+]?[\d.][-+\d.eE]*[ \t,;]+){2}[-+]?[\d.]", text, re.MULTILINE)
+    return io.StringIO(text[first.start() :].lstrip("\ufeff") if first else text, newline=None)
 
 
 def load_shape(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray | None]:
@@ -21,7 +29,9 @@ def load_shape(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray | N
     if not 0 < (size := path.stat().st_size) <= MAX_FILE_BYTES:
         raise ValueError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB" if size else "the file is empty")
     try:
-        scene = trimesh.load_scene(path, process=False, skip_materials=True)
+        kind = path.suffix.lower()[1:]
+        source = _without_header(trimesh.util.decode_text(path.read_bytes())) if kind == "xyz" else path
+        scene = trimesh.load_scene(source, kind, process=False, skip_materials=True)
         placed = [(scene.geometry[name], move) for move, name in map(scene.graph.get, scene.graph.nodes_geometry)]
     except Exception as error:  # trimesh raises whatever its parser happens to hit
         raise ValueError(f"the file is damaged or not {path.suffix} ({type(error).__name__}: {error})") from None
