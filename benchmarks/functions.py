@@ -29,7 +29,7 @@ def optax_loops():
         z = list(jnp.full((leaves, size // leaves), 20.0))
         loops = [jax.jit(lambda z, tx=tx: sum(map(jnp.mean, plain_jax.scanned(field, tx, 50)(z)))) for tx in forms]
         yield (
-            f"50 updates of extragradient, {size:,} variables in {leaves} leaves",
+            f"50 updates of extragradient, {leaves} x {size // leaves:,} variables",
             "optax's SAM, set to equal it",
             *(functools.partial(loop, z) for loop in loops),
         )
@@ -160,6 +160,9 @@ def learned():
         x = family.domain.sample(KEY, count)
         calls = lambda x=x: np.asarray(plain(prox, x, task))[0, 0], lambda x=x: np.asarray(prox.rollout(x, task))[0, 0]
         yield f"rollout, {count:,} starts", "a scan of the same network", *calls
+        if count > 1:
+            rounded = lambda x=x: np.asarray(prox.rollout(x, task, bfloat16=True))[0, 0]
+            yield f"rollout in bfloat16, {count:,} starts", "rollout in float32", calls[1], rounded
 
 
 def witnesses():
