@@ -87,6 +87,8 @@ def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool,
     # The last slow item keeps its whole block running, so a block that cannot narrow starts narrow.
     if not job.may_pause and count >= (4 if on_scalars else 12) * max(cached, 16):
         width = min(width, max(count // _LEAST_BLOCKS, cached // 8))
+    if not job.may_pause and job.shares > 1 and not on_scalars:
+        width = min(width, max(count // 4, 16))
     if on_scalars and count < 8:  # XLA compiles a lone lane of scalars into one kernel
         return 1
     return width if width == count else max(1, width - width % 16 or width)

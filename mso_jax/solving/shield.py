@@ -56,7 +56,7 @@ def with_fenced_sums(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     jaxlib 0.10.2 fuses a reduction with neighbouring arithmetic, and tiles some such fusions wrongly once an
     array passes about 128 KiB (jax-ml/jax#39103). Only an outermost `jit` can switch the fusion off.
     """
-    return _rewritten(program, _FUSED, _fence) if FUSES_SUMS_WRONGLY and on_cpu() else program
+    return _rewritten(program, _FUSED, _fence) if FUSES_SUMS_WRONGLY else program
 
 
 def _in_small_batches(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
