@@ -191,5 +191,5 @@ def sweep():
     table("Other functions", "job", "alternative", *HEADER, "its answer", "our answer")
     for job in JOBS:
         for name, alternative, *calls in job():
-            timings = side_by_side(*calls, seconds=0.3, least=1)
+            timings = side_by_side(*calls, seconds=1.0, least=1)
             row(name, alternative, *cells(*timings), *(float(timing.result) for timing in timings))

@@ -50,7 +50,7 @@ def solves():
             timings = side_by_side(
                 lambda plain=plain, z=starts: plain(z),
                 lambda ours=ours, z=starts, name=name: ours(field, z, METHODS[name], tol=TOL, max_evals=BUDGET),
-                seconds=0.3,
+                seconds=1.5,
                 least=1,
             )
         row(

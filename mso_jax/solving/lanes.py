@@ -110,6 +110,8 @@ def _plan(count: int, state: Tree, step: core.ClosedJaxpr, plain: bool, job: Job
         width = min(count, max(1, _ACCELERATOR_BYTES // lane_bytes))
     # A method with much state for few variables takes few steps, so its lanes must be refilled often.
     round_steps = 5 if on_scalars and scalars > 32 else 31
+    if width == 1 and lane_bytes > 4 * _CACHE_BYTES:  # a review of so much memory costs as much as a step
+        round_steps = 127
     # Narrowing costs a compilation, so it waits until milliseconds have gone on idle lanes.
     may_pause = job.may_pause and width >= 8 and width * lane_bytes >= 4096
     patience = (256 if one_kernel else 64) * block_bytes() / (lane_bytes * round_steps) if may_pause else None
