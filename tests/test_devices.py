@@ -14,7 +14,7 @@ import pytest
 import mso_jax as mso
 from mso_jax.apps import cuts, sparse, symmetry
 from mso_jax.learned import training, update
-from mso_jax.solving import engine, lanes
+from mso_jax.solving import engine, plan
 from tests.helpers import METHODS, assert_portable, build
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -56,7 +56,7 @@ def test_virtual_devices_and_two_processes_match_one_device(expected, tmp_path):
 
 @pytest.fixture
 def accelerator_layout(monkeypatch):
-    monkeypatch.setattr(lanes, "on_cpu", lambda: False)
+    monkeypatch.setattr(plan, "on_cpu", lambda: False)
 
 
 @pytest.mark.usefixtures("accelerator_layout")
@@ -72,7 +72,7 @@ def test_implicit_gradients_lower_for_accelerators():
 
 
 def test_accelerator_layout_gives_the_same_answers(accelerator_layout, monkeypatch):
-    monkeypatch.setattr(lanes, "_ACCELERATOR_BYTES", 4096)  # forces refilling
+    monkeypatch.setattr(plan, "_ACCELERATOR_BYTES", 4096)  # forces refilling
     targets = jnp.linspace(1, 4, 500)[:, None] * jnp.ones(20)
     solved = mso.solve_batch(lambda z, c: z**2 - c, targets, mso.mdeg(0.1), (targets,), args_axes=0)
     np.testing.assert_allclose(solved.value, targets**0.5, rtol=1e-5)

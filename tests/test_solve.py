@@ -10,7 +10,7 @@ import pytest
 import mso_jax as mso
 from benchmarks.plain_jax import nested_mdeg
 from mso_jax import Status
-from mso_jax.solving import engine
+from mso_jax.solving import engine, threads
 from tests.helpers import METHODS, build, rotation
 
 FORSAKEN = mso.problems.forsaken()
@@ -213,6 +213,14 @@ def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):
     np.testing.assert_array_equal(solved.evals, distances + 1)
     np.testing.assert_array_equal(solved.value[:, -1], labels)
     assert solved.converged.all() and (len(widths) > 1 or jax.default_backend() != "cpu")
+
+
+@pytest.mark.parametrize(("count", "size"), [(30_001, 2), (23, 3000)])
+def test_any_number_of_threads_keeps_the_order(count, size, monkeypatch):
+    monkeypatch.setattr(threads, "_cores", lambda: 5)
+    labels = np.arange(count, dtype="f4")
+    solved = mso.solve_batch(lambda z, c: z - c, np.zeros((count, size)), mso.gda(1.0), (labels,), tol=0, args_axes=0)
+    np.testing.assert_array_equal(solved.value[:, -1], labels)
 
 
 def test_many_small_leaves_act_as_one_vector():

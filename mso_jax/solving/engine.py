@@ -13,7 +13,8 @@ from mso_jax import _tree
 from mso_jax._static import is_eager, tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.solving import loops
-from mso_jax.solving.lanes import Columns, Job, LaneProgram, Lanes
+from mso_jax.solving.lanes import Columns, LaneProgram, Lanes
+from mso_jax.solving.plan import Job
 from mso_jax.solving.rows import count_rows, shard_rows
 from mso_jax.solving.threads import threaded, usable_threads
 

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from mso_jax import _tree
 from mso_jax._tree import Tree
-from mso_jax.solving.lanes import block_bytes
+from mso_jax.solving.plan import block_bytes
 
 
 def count_rows(rows: Tree) -> int:
