@@ -100,6 +100,10 @@ def is_number_list(value: object) -> bool:
     return all(isinstance(x, numbers.Number) for x in jax.tree.leaves(value))
 
 
+def lists_as_arrays(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, list) else x, tree, is_leaf=is_number_list)
+
+
 def as_floats(tree: Tree, name: str) -> Tree:
     """A user's point as a tree of strongly typed float arrays."""
 

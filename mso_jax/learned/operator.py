@@ -94,7 +94,7 @@ class ProxOperator:
                 clusters of the rollout, ranked by `shares`, and their values are NaN. None polishes if
                 the task is whole.
         """
-        family = self.family
+        family, task = self.family, _tree.lists_as_arrays(task)
         if polish is None:
             polish = family.observe is None or not self._is_observed_part(task)
         ends = self.rollout(_sample(family.domain, key, starts), family.observed(task) if polish else task, steps)

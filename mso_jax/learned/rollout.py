@@ -61,8 +61,7 @@ def _joined(shares: list[Tree], count: int) -> Tree:
 def roll_out(prox: "ProxOperator", x0: Tree, task: Tree, job: Rollout) -> Tree:
     if not isinstance(job.steps, int | np.integer) or job.steps < 0:
         raise ValueError(f"steps must be a non-negative Python integer, got {job.steps!r}")
-    task = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, list) else x, task, is_leaf=_tree.is_number_list)
-    expected = prox.architecture.task_shapes
+    task, expected = _tree.lists_as_arrays(task), prox.architecture.task_shapes
     if prox.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
         part = "task" if prox.family.observe is None else "task (its observed part)"
         raise ValueError(

@@ -30,7 +30,7 @@ def one_kernel(function: Callable[..., Tree]) -> Callable[..., Tree]:
         results, reading = kernel(traced.consts, jax.tree.leaves(args))
         # The mark goes to the call through that result, so the call is marked only as long as it has it.
         marked = set_xla_metadata(reading, xla_cpu_small_call="true", inlineable="false")
-        results[0], _ = jax.lax.optimization_barrier((results[0], marked))
+        results, _ = jax.lax.optimization_barrier((results, marked))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call

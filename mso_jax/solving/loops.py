@@ -53,9 +53,10 @@ def _run_rounds(lanes: Lanes, state: Columns, item: Columns, spent: Any) -> tupl
             spent, idle = spent + lanes.plan.width, idle + jnp.sum(~lanes.running(state), dtype=jnp.int32)
         return _round(lanes, state, item, False), spent, idle
 
-    return lax.while_loop(lambda c: _goes_on(lanes, lanes.running(c[0]), *c[1:]), body, (state, spent, np.float32(0)))[
-        :2
-    ]
+    def unfinished(carry: tuple[Columns, Any, Any]) -> jax.Array:
+        return _goes_on(lanes, lanes.running(carry[0]), *carry[1:])
+
+    return lax.while_loop(unfinished, body, (state, spent, np.float32(0)))[:2]
 
 
 def run_block(lanes: Lanes, items: Columns) -> tuple[Columns, Block]:

@@ -66,7 +66,7 @@ def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool,
     if not job.may_pause and count >= (4 if on_scalars else 12) * max(cached, 16):
         width = min(width, max(count // _LEAST_BLOCKS, cached // 8))
     if not job.may_pause and job.shares > 1 and not on_scalars:
-        width = min(width, max(count // 3, 16))
+        width = min(width, max(count // 4, 16))
     if on_scalars and count < 8:  # XLA compiles a lone lane of scalars into one kernel
         return 1
     return width if width == count else max(1, width - width % 16 or width)
@@ -89,6 +89,8 @@ def plan_for(count: int, state: Tree, step: core.ClosedJaxpr, plain: bool, job: 
         width = min(count, max(1, _ACCELERATOR_BYTES // lane_bytes))
     # A method with much state for few variables takes few steps, so its lanes must be refilled often.
     round_steps = 5 if on_scalars and scalars > 32 else 31
+    if job.shares > 1 and not job.may_pause and not on_scalars:  # the local methods of searches do too
+        round_steps = 11
     if width == 1 and lane_bytes > 4 * _CACHE_BYTES:  # a review of so much memory costs as much as a step
         round_steps = 127
     # Narrowing costs a compilation, so it waits until milliseconds have gone on idle lanes.
