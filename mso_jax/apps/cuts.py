@@ -172,7 +172,7 @@ def _searched(
         cuts, hits = np.vstack([cuts, found]), np.append(hits, np.ones(count))
         values = np.append(values, _weight(found, matrix))
         tied = np.flatnonzero(values >= values.max() - tie)
-        arrivals = arrivals * (values.max() <= best + tie) + int(fresh[tied[tied >= known] - known].sum())
+        arrivals = (arrivals if values.max() <= best + tie else 0) + int(fresh[tied[tied >= known] - known].sum())
         first, kind = distinct_rows(cuts[tied])
         kept = tied[first[:MAX_CUTS]]
         cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS].astype(float)

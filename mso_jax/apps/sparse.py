@@ -194,7 +194,7 @@ def sparse_recovery(
         points, values, hits = _best_of_each_pattern(
             np.vstack([points, ends]), np.append(values, reached), np.append(hits, np.ones(count))
         )
-        patience.record(count, values[0] < best * (1 - 1e-6))
+        patience.record(count, bool(values[0] < best * (1 - 1e-6)))
     points = np.array([_sharpened(x, matrix, target, alpha, p) for x in points])
     return Minima(
         points=points.astype(dtype),

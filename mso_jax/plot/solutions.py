@@ -79,9 +79,8 @@ def trajectories(
     histories, lines = _histories(solutions), []
     for number, history in enumerate(histories.values()):
         paths = np.asarray(space.flatten(history.points)).reshape(-1, history.residuals.shape[-1], 2)
-        width = np.clip(
-            400 / np.isfinite(history.residuals).sum() ** 0.8, 0.5, 1.5
-        )  # long paths must not hide the rest
+        visited = np.isfinite(np.asarray(history.residuals)).sum()
+        width = np.clip(400 / visited**0.8, 0.5, 1.5)  # long paths must not hide the rest
         lines.append(ax.plot(paths[..., 0].T, paths[..., 1].T, color=f"C{number}", linewidth=width)[0])
         ax.scatter(*paths[:, 0].T, color="black", s=14, zorder=3)
     ax.set(xlim=ticks[0][[0, -1]], ylim=ticks[1][[0, -1]])
