@@ -140,7 +140,7 @@ def report(first, last, seeds):
     if (folder := data_folder("niching")) is None:
         return
     table(
-        f"CEC 2013 niching, {seeds} seeds", "problem", "variables", "peak ratio", "most evals", "budget", "time a run"
+        f"CEC 2013 niching, seeds: {seeds}", "problem", "variables", "peak ratio", "most evals", "budget", "time a run"
     )
     ratios = []
     with jax.enable_x64():

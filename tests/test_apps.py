@@ -64,6 +64,14 @@ def test_every_best_cut(size, max_starts, key):
         assert set(map(tuple, found.points)) == truths.best_cuts(weights - np.diag(np.diag(weights)))
 
 
+def test_a_huge_weight_hides_no_small_gain(key):
+    for seed in range(5):
+        upper = np.triu(np.random.default_rng(seed).integers(-9, 10, (22, 22)), 1)
+        upper[0, 1] = 10**7  # forces two vertices apart
+        exact, searched = (max_cut(upper + upper.T, key, max_starts=budget) for budget in (None, 4096))
+        assert searched.values[0] == exact.values[0]
+
+
 def test_a_planted_cut_in_a_larger_graph(key):
     random = np.random.default_rng(0)
     sides = np.append(1, random.choice([-1, 1], 119))

@@ -59,8 +59,10 @@ def test_rollout_on_threads_and_in_bfloat16(prox, key):
 
 
 def test_gradients_through_a_mapped_rollout(prox):
-    ends = lambda tasks: jax.vmap(prox.rollout, (None, 0))(jnp.array([0.9, 1.5]), tasks).sum()
-    np.testing.assert_allclose(jax.grad(ends)(jnp.array([1.0, 1.2])), 2, atol=0.2)  # both starts end at the task
+    ends = lambda tasks: jax.vmap(prox.rollout, (None, 0))(jnp.array([0.9, 1.5]), tasks).sum(axis=1)
+    tasks = jnp.array([1.0, 1.2])
+    by_differences = (ends(tasks + 1e-3) - ends(tasks - 1e-3)) / 2e-3
+    np.testing.assert_allclose(jax.grad(lambda tasks: ends(tasks).sum())(tasks), by_differences, rtol=0.03)
 
 
 def test_the_default_weight_keeps_every_basin(key):

@@ -54,6 +54,7 @@ class _Rounding(LaneProgram):
     """A lane program: split the vectors by the best of several lines, then flip vertices by tabu search."""
 
     weights: Any
+    noise: Any  # the gain that rounding can fake at each vertex
 
     def init(self, item: tuple[jax.Array, jax.Array]) -> _Cut:
         vectors, angles = item
@@ -71,11 +72,11 @@ class _Rounding(LaneProgram):
     def step(self, state: _Cut, item: Any) -> _Cut:
         """Makes the best flip that is not barred, even at a loss. One that sets a record is never barred."""
         size, gains = len(self.weights), state.signs * state.pull
-        noise = 16 * jnp.finfo(gains.dtype).eps * (state.steps + 1) ** 0.5  # the largest weight is 1
-        allowed = (state.barred_until <= state.steps) | (gains > state.shortfall + noise)
+        allowed = (state.barred_until <= state.steps) | (gains > state.shortfall + self.noise)
         vertex = jnp.argmax(jnp.where(allowed, gains, -jnp.inf))
         flipped, shortfall = jnp.arange(size) == vertex, state.shortfall - gains[vertex]
-        signs, record = jnp.where(flipped, -state.signs, state.signs), self.running(state) & (shortfall < -noise)
+        signs = jnp.where(flipped, -state.signs, state.signs)
+        record = self.running(state) & (shortfall < -self.noise[vertex])
         tenure = size // 16 + 2 + (state.steps * 7 + vertex.astype(jnp.int32)) % min(size // 4 + 1, 11)
         return _Cut(
             signs,
@@ -159,6 +160,7 @@ def _searched(
     check_between("max_starts", budget, low=0)
     scaled = jnp.asarray(matrix / (np.abs(matrix).max() or 1), dtype)
     descent = Descent(BoundFunction.of(relaxed_cut, (scaled,), "f"), Space.of(Sphere((size, 2))))
+    rounding = _Rounding(scaled, 64 * jnp.finfo(dtype).eps * jnp.abs(scaled).max(axis=1))
 
     cuts, values, hits = np.ones((0, size), np.int8), np.zeros(0), np.zeros(0)
     patience, evals, arrivals, over = Patience(int(np.clip(2**24 // size**2, 4 * count, 1536))), 0, 0, False
@@ -167,7 +169,7 @@ def _searched(
         relaxed = to_host(engine.run(descent, starts, mesh=mesh))
         lines = (np.pi / 16 * (np.arange(16) + random.random((count, 1)))).astype(dtype)
         lines = np.where(starts.max_steps[:, None] > 1, lines, lines[:, :1])
-        found = to_host(engine.run(_Rounding(scaled), (relaxed.point.reshape(count, size, 2), lines), mesh=mesh))
+        found = to_host(engine.run(rounding, (relaxed.point.reshape(count, size, 2), lines), mesh=mesh))
         known, best = len(cuts), values.max(initial=-np.inf)
         cuts, hits = np.vstack([cuts, found]), np.append(hits, np.ones(count))
         values = np.append(values, _weight(found, matrix))
@@ -190,9 +192,8 @@ def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: An
         sides, spread = best[random.integers(len(best), size=count)] < 0, random.uniform(0.1, 0.6, (count, 1))
         angles = np.where(fresh[:, None], angles, np.pi * sides + spread * (angles - np.pi))
     # The relaxation favours some of several tied cuts, so on a small graph half the starts skip it.
-    steps = np.where(random.random(count) < min(0.5, 16 / size), 1, np.clip(size // 4, *_RELAXATION_STEPS)).astype(
-        np.int32
-    )
+    skips = random.random(count) < min(0.5, 16 / size)
+    steps = np.where(skips, 1, np.clip(size // 4, *_RELAXATION_STEPS)).astype(np.int32)
     vectors = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(count, -1)
     return Start(vectors.astype(dtype), steps, np.full(count, 0.1, dtype)), fresh
 

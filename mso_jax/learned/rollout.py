@@ -72,8 +72,9 @@ def roll_out(prox: "ProxOperator", x0: Tree, task: Tree, job: Rollout) -> Tree:
     job = job._replace(mesh=job.mesh or mesh_of(x0))
     count = (*np.shape(jax.tree.leaves(x0)[0]), 0)[0]
     work = count * job.steps * prox.architecture.blocks * prox.architecture.width**2
-    # An encoder would run again on each thread.
-    threads = 1 if job.mesh or prox.family.encoder else usable_threads(min(count, work // _WORK_PER_THREAD))
+    # An encoder would run again on each thread, and a probe may hold factorisations; see `solving/shield.py`.
+    alone = job.mesh or prox.family.encoder or prox.family.probe
+    threads = 1 if alone else usable_threads(min(count, work // _WORK_PER_THREAD))
     if threads == 1:
         return _in_one_call(prox, x0, task, 0, job)
     calls = [(prox, x0, task, np.int32(share)) for share in range(threads)]
