@@ -49,9 +49,10 @@ def test_degenerate_sparse_tasks(key):
     assert sparse_recovery([[1, 2], [3, 4]], [5, 11], 0, 0.5, key).points[0] == pytest.approx([1, 2], abs=1e-3)
 
 
-def test_five_cycle(key):
+@pytest.mark.parametrize("max_starts", [None, 2**17], ids=["enumerated", "relaxed"])
+def test_five_cycle(max_starts, key):
     ring = np.roll(np.eye(5, dtype=int), 1, axis=0)
-    found = max_cut(ring + ring.T, key)
+    found = max_cut(ring + ring.T, key, max_starts=max_starts)
     assert found.values.tolist() == [4] * 5 and set(map(tuple, found.points)) == truths.best_cuts(ring + ring.T)
 
 

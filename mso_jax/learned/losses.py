@@ -10,6 +10,7 @@ from mso_jax import _tree
 from mso_jax._static import tuned_jit
 from mso_jax._tree import Tree
 from mso_jax.learned.family import Family
+from mso_jax.solving.rows import count_rows
 
 
 class PointLoss(Protocol):
@@ -52,7 +53,7 @@ class GradientLoss:
 
 def typical_slope(family: Family, tasks: Tree, key: jax.Array) -> float:
     """The median `|grad f|` over uniform points, over the domain's radius: a curvature, like lam."""
-    points = family.space.sample(key, len(jax.tree.leaves(tasks)[0]), 16)
+    points = family.space.sample(key, count_rows(tasks), 16)
     slopes = tuned_jit(jax.vmap(jax.vmap(lambda x, task: _tree.norm(jax.grad(family.value)(x, task)), (0, None))))
     measured = slopes(points, tasks)
     median = jnp.nanmedian(jnp.where(jnp.isfinite(measured) & (measured > 0), measured, jnp.nan))

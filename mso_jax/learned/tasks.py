@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from mso_jax import _tree
 from mso_jax._tree import Tree
 from mso_jax.learned.family import Family
+from mso_jax.solving.rows import checked_rows, count_rows
 
 POOL_BYTES = 1024**3
 """A data set larger than this is held in memory a piece at a time."""
@@ -26,7 +27,7 @@ def draw(family: Family, pool: Tree, key: jax.Array, count: int) -> Tree:
         if pool is None:
             task = family.sample_task(choose)  # type: ignore[misc]
         else:
-            position = jax.random.randint(choose, (), 0, len(jax.tree.leaves(pool)[0]))
+            position = jax.random.randint(choose, (), 0, count_rows(pool))
             task = jax.tree.map(lambda column: column[position], pool)
         return task if family.augment is None else family.augment(task, vary)
 
@@ -46,10 +47,7 @@ class TaskSource:
             if family.sample_task is None:
                 raise ValueError("the family has no sample_task, so train_prox needs tasks=")
         elif isinstance(tasks, dict | tuple | np.ndarray | jax.Array):
-            self._pool = jax.tree.map(jnp.asarray, tasks, is_leaf=_tree.is_number_list)
-            lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(self._pool)}
-            if len(lengths) != 1 or lengths & {(), (0,)}:
-                raise ValueError(f"tasks must have one non-empty leading axis, got {_tree.describe(tasks)}")
+            self._pool = checked_rows(jax.tree.map(jnp.asarray, tasks, is_leaf=_tree.is_number_list), "tasks")
         elif not len(tasks):
             raise ValueError("tasks is empty")
         else:

@@ -109,8 +109,8 @@ def _task_terms(
     stand_in, losses = jnp.float32(0), []
     for number in range(recipe.rollout_steps):
         output = network(family, x, code)
-        loss, pull = loss_and_pull(jax.lax.stop_gradient(output), x, task)
         fixed = jax.lax.stop_gradient(output)
+        loss, pull = loss_and_pull(fixed, x, task)
         pull += extra * (fixed - x)
         if number == 0 and recipe.first_weight > recipe.loss.weight and family.observe is None:
             strayed, rival = _better_outputs(recipe.loss.weight, x, fixed, loss)

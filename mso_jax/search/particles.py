@@ -17,7 +17,7 @@ from mso_jax.minmax.operators import scalar_valued
 from mso_jax.solving import engine
 from mso_jax.solving.lanes import LaneProgram
 from mso_jax.solving.program import BoundFunction
-from mso_jax.solving.rows import as_rows, count_rows, in_groups
+from mso_jax.solving.rows import as_rows, count_rows, in_groups, out_of_groups
 
 _SWARM_NUMBERS = 8192
 
@@ -60,12 +60,7 @@ class _Adam(LaneProgram):
         return state.points
 
 
-_grouped = jax.jit(in_groups, static_argnums=1)
-
-
-@jax.jit(static_argnums=1)
-def _ungrouped(swarms: Tree, count: int) -> Tree:
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], swarms)
+_grouped, _ungrouped = jax.jit(in_groups, static_argnums=1), jax.jit(out_of_groups, static_argnums=1)
 
 
 def particle_descent(

@@ -16,13 +16,17 @@ def count_rows(rows: Tree) -> int:
     return jax.tree.leaves(rows)[0].shape[0]
 
 
-def as_rows(tree: Tree, name: str) -> Tree:
-    """A user's batch of points, as float arrays with one leading axis."""
-    rows = _tree.as_floats(tree, name)
+def checked_rows(rows: Tree, name: str) -> Tree:
+    """The same arrays, if they share one non-empty leading axis."""
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(rows)}
-    if len(lengths) > 1 or lengths & {(), (0,)}:
+    if len(lengths) != 1 or lengths & {(), (0,)}:
         raise ValueError(f"{name} must have one non-empty leading axis, got {_tree.describe(rows)}")
     return rows
+
+
+def as_rows(tree: Tree, name: str) -> Tree:
+    """A user's batch of points, as float arrays with one leading axis."""
+    return checked_rows(_tree.as_floats(tree, name), name)
 
 
 def _pad_rows(rows: Tree, multiple: int) -> Tree:
@@ -35,13 +39,17 @@ def in_groups(rows: Tree, groups: int) -> Tree:
     return jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), _pad_rows(rows, groups))
 
 
+def out_of_groups(groups: Tree, count: int) -> Tree:
+    """The inverse of `in_groups`, for `count` rows."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], groups)
+
+
 def map_blocks(function: Any, rows: jax.Array, row_bytes: int) -> jax.Array:
     """`function(rows)`, for one that treats each row alone, in blocks that suit the backend's memory."""
     blocks = -(-len(rows) * row_bytes // block_bytes())
     if blocks <= 1:
         return function(rows)
-    results = jax.lax.map(function, in_groups(rows, blocks))
-    return results.reshape(-1, *results.shape[2:])[: len(rows)]
+    return out_of_groups(jax.lax.map(function, in_groups(rows, blocks)), len(rows))
 
 
 def in_turns_under_vmap(function: Any, call_bytes: int) -> Any:
