@@ -39,6 +39,19 @@ _ON_FIRST_USE = {
     "find_minima": "search.minima",
     "particle_descent": "search.particles",
     "witness_metrics": "search.witness",
+    "find_roots": "search.roots",
+    "least_squares": "search.objectives",
+    "black_box": "search.objectives",
+    "Roots": "search.found",
+    "Periodic": "domains",
+    "Domain": "domains",
+    "Penalty": "domains",
+    "L1": "domains",
+    "GroupL2": "domains",
+    "Entropy": "domains",
+    "Rule": "minmax.explore",
+    "Decision": "minmax.explore",
+    "extra_adam": "minmax.extra_adam",
 }
 
 __all__ = [

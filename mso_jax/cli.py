@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tyro
 
-from mso_jax._extras import MissingExtra
+from mso_jax._core.extras import MissingExtra
 from mso_jax.commands import detect, symmetry
 from mso_jax.commands.common import complain
 from mso_jax.commands.demo import demo

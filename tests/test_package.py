@@ -16,7 +16,8 @@ from notebooks import run as notebooks
 from tests.helpers import rotation
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAYERS = ["cli", "commands", "plot", "apps", "problems", "learned", "search", "solving", "minmax", "domains"]
+LAYERS = ["cli", "commands", "plot", "apps", "problems", "learned", "search", "solving", "minmax"]
+LAYERS += ["engine", "domains", "_core"]
 
 
 def test_imports_point_down():

@@ -9,20 +9,20 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from mso_jax import engine
+from mso_jax._core.checks import check_between
+from mso_jax._core.functions import BoundFunction, full_precision
 from mso_jax.apps.inputs import finite_array
 from mso_jax.domains import Sphere
+from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine.rows import to_host
 from mso_jax.learned.family import Family
-from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.search.descent import Descent
 from mso_jax.search.found import Minima
 from mso_jax.search.local import Start
 from mso_jax.search.merging import distinct_rows
 from mso_jax.search.multistart import Patience
 from mso_jax.search.space import Space, host_generator
-from mso_jax.solving import engine
-from mso_jax.solving.lanes import LaneProgram
-from mso_jax.solving.program import BoundFunction, full_precision
-from mso_jax.solving.rows import to_host
 
 MAX_VERTICES = 10_000
 MAX_CUTS = 2**14
@@ -159,7 +159,8 @@ def _searched(
     count, budget = _ROUND, max(2**27 // max(size**2, 2**11), 512) if max_starts is None else max_starts
     check_between("max_starts", budget, low=0)
     scaled = jnp.asarray(matrix / (np.abs(matrix).max() or 1), dtype)
-    descent = Descent(BoundFunction.of(relaxed_cut, (scaled,), "f"), Space.of(Sphere((size, 2))))
+    space = Space.of(Sphere((size, 2)))
+    descent = Descent(BoundFunction.of(relaxed_cut, (scaled,), "f", space.example), space)
     rounding = _Rounding(scaled, 64 * jnp.finfo(dtype).eps * jnp.abs(scaled).max(axis=1))
 
     cuts, values, hits = np.ones((0, size), np.int8), np.zeros(0), np.zeros(0)

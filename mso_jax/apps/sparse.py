@@ -9,19 +9,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from mso_jax import _tree
+from mso_jax import engine
+from mso_jax._core import trees
+from mso_jax._core.checks import check_between
+from mso_jax._core.functions import full_precision
 from mso_jax.apps.inputs import finite_array
 from mso_jax.domains import Box
+from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine.rows import to_host
 from mso_jax.learned.family import Family
-from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.search.found import Minima
 from mso_jax.search.merging import distinct_rows
 from mso_jax.search.multistart import Patience
 from mso_jax.search.space import host_generator
-from mso_jax.solving import engine
-from mso_jax.solving.lanes import LaneProgram
-from mso_jax.solving.program import full_precision
-from mso_jax.solving.rows import to_host
 
 MAX_ENTRIES = 2**25
 _MAX_STEPS = 2000
@@ -74,8 +74,8 @@ class _Reweighting(LaneProgram):
         """Minimises the quadratic that touches the objective at x, made stiffer where rounding needs it."""
         A, (rows, columns) = self.A, self.A.shape
         inverse_curvature = size ** (2 - self.p) / jnp.maximum(self.alpha * self.p, jnp.finfo(x.dtype).tiny)
-        compliance = jnp.minimum(inverse_curvature, 1 / (100 * _tree.epsilon(x) * self.lipschitz))
-        base = x * (1 - _tree.divide(compliance, inverse_curvature))
+        compliance = jnp.minimum(inverse_curvature, 1 / (100 * trees.epsilon(x) * self.lipschitz))
+        base = x * (1 - trees.divide(compliance, inverse_curvature))
         root = jnp.sqrt(compliance)
         scaled, target = A * root, self.y - A @ base
         if rows <= columns:
@@ -92,10 +92,10 @@ class _Reweighting(LaneProgram):
         x = jnp.where(state.smoothing > 0, x, shrunk + 0.0)
         # No local minimum has a non-zero below this, where the penalty's curvature outweighs the fit's.
         least = jnp.max((self.alpha * p * (1 - p)) ** (1 / (2 - p)))
-        faded = state.smoothing < jnp.maximum(0.1 * least, 1e-4 * _tree.largest(x))
-        change = jnp.max(_tree.divide(jnp.abs(x - state.x), jnp.abs(x) + 0.01 * _tree.largest(x)))
+        faded = state.smoothing < jnp.maximum(0.1 * least, 1e-4 * trees.largest(x))
+        change = jnp.max(trees.divide(jnp.abs(x - state.x), jnp.abs(x) + 0.01 * trees.largest(x)))
         # An ill-conditioned support has a floor of rounding noise, at which steps start to turn back.
-        in_noise = (_tree.dot(x - state.x, state.move) < 0) & (change < 100 * _accuracy(x))
+        in_noise = (trees.dot(x - state.x, state.move) < 0) & (change < 100 * _accuracy(x))
         still = (state.smoothing == 0) & ((change <= _accuracy(x)) | in_noise | jnp.isnan(change))
         return _State(
             jnp.where(state.running, x, state.x),
@@ -110,7 +110,7 @@ class _Reweighting(LaneProgram):
 
 
 def _accuracy(x: jax.Array) -> float:
-    return max(100 * _tree.epsilon(x), 1e-11)
+    return max(100 * trees.epsilon(x), 1e-11)
 
 
 def _solve_shifted(gram: jax.Array, target: jax.Array) -> jax.Array:

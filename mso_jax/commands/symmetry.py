@@ -8,8 +8,8 @@ import jax
 
 import mso_jax as mso
 from mso_jax import plot as figures
+from mso_jax._core.checks import check_between
 from mso_jax.commands.common import Files, for_each, output_names
-from mso_jax.minmax.hyperparameters import check_between
 
 
 def _vector(values: Any, digits: int) -> str:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.domains.base import Domain
 
 Domains: TypeAlias = Any
@@ -62,7 +62,7 @@ def check(domain: Domains, point: Tree) -> None:
     except ValueError:
         matches = False
     if not matches:
-        raise ValueError(f"domain {domain} does not match a point of the form {_tree.describe(point)}")
+        raise ValueError(f"domain {domain} does not match a point of the form {trees.describe(point)}")
 
 
 def template(domain: Domains) -> Tree:

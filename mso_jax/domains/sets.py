@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from optax import projections
 
-from mso_jax import _tree
+from mso_jax._core import trees
 from mso_jax.domains.base import Domain
 
 # A point this many rounding errors from a boundary is on it: `w + (P(h) - w)` is not exact.
@@ -35,7 +35,7 @@ def _shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
 
 
 def _slack(x: jax.Array) -> float:
-    return _ON_BOUNDARY * _tree.epsilon(x)
+    return _ON_BOUNDARY * trees.epsilon(x)
 
 
 def _by_row(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -115,7 +115,7 @@ class Simplex(Domain):
         return jnp.where(support, field - level, jnp.minimum(field - level, 0))
 
     def from_unit(self, u: jax.Array) -> jax.Array:
-        gaps = _tree.epsilon(u) - jnp.log1p(-u * (1 - _tree.epsilon(u)))
+        gaps = trees.epsilon(u) - jnp.log1p(-u * (1 - trees.epsilon(u)))
         return gaps / gaps.sum(axis=-1, keepdims=True)
 
     def bounds(self) -> tuple[Any, Any]:
@@ -143,11 +143,11 @@ class _Round(Domain):
     def _radial(self, x: jax.Array, field: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The outward direction at x, and the field's component along it."""
         offset = x - self._like(x)[1]
-        outward = _tree.divide(offset, _length(offset))
+        outward = trees.divide(offset, _length(offset))
         return outward, jnp.sum(field * outward, axis=-1, keepdims=True)
 
     def _gaussian(self, u: jax.Array) -> jax.Array:
-        return ndtri(jnp.clip(u, _tree.epsilon(u), 1 - _tree.epsilon(u)))
+        return ndtri(jnp.clip(u, trees.epsilon(u), 1 - trees.epsilon(u)))
 
     def bounds(self) -> tuple[Any, Any]:
         center = self.center + np.zeros(self.shape)
@@ -176,7 +176,7 @@ class Ball(_Round):
         gaussian, n = self._gaussian(u), self.shape[-1]
         # A Gaussian's length is independent of its direction, so its quantile can set the radius.
         share = jax.scipy.special.gammainc(n / 2, _length(gaussian) ** 2 / 2)
-        return center + radius * share ** (1 / n) * _tree.divide(gaussian, _length(gaussian))
+        return center + radius * share ** (1 / n) * trees.divide(gaussian, _length(gaussian))
 
 
 class Sphere(_Round):

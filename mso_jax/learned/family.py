@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from mso_jax._tree import Tree
+from mso_jax._core.checks import scalar_valued
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.minmax.operators import scalar_valued
 from mso_jax.search.space import Space
 
 

@@ -6,11 +6,11 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from mso_jax import _tree
-from mso_jax._static import tuned_jit
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine.compiling import tuned_jit
+from mso_jax.engine.rows import count_rows
 from mso_jax.learned.family import Family
-from mso_jax.solving.rows import count_rows
 
 
 class PointLoss(Protocol):
@@ -54,11 +54,11 @@ class GradientLoss:
 def typical_slope(family: Family, tasks: Tree, key: jax.Array) -> float:
     """The median `|grad f|` over uniform points, over the domain's radius: a curvature, like lam."""
     points = family.space.sample(key, count_rows(tasks), 16)
-    slopes = tuned_jit(jax.vmap(jax.vmap(lambda x, task: _tree.norm(jax.grad(family.value)(x, task)), (0, None))))
+    slopes = tuned_jit(jax.vmap(jax.vmap(lambda x, task: trees.norm(jax.grad(family.value)(x, task)), (0, None))))
     measured = slopes(points, tasks)
     median = jnp.nanmedian(jnp.where(jnp.isfinite(measured) & (measured > 0), measured, jnp.nan))
     if not median > 0:
         raise ValueError(
             "the objective's gradient is zero or non-finite at every point tried, so nothing can be learned"
         )
-    return float(median / (_tree.norm(family.space.extent) / 2))
+    return float(median / (trees.norm(family.space.extent) / 2))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 from mso_jax.learned.family import Family
 
 _UNIFORM_SPREAD = 12**-0.5  # of a uniform variable, over its range

@@ -11,8 +11,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.learned import storage
 from mso_jax.learned.family import Family
 from mso_jax.learned.network import Architecture, ProxNetwork
@@ -52,7 +53,7 @@ class ProxOperator:
     losses: Any
 
     def __repr__(self) -> str:
-        sizes = f"{_tree.size(self.weights)} weights, {len(self.losses)} steps"
+        sizes = f"{trees.size(self.weights)} weights, {len(self.losses)} steps"
         return f"ProxOperator({self.family.name or 'unnamed family'}, lam={self.proximal_weight:.3g}, {sizes})"
 
     def network(self) -> ProxNetwork:
@@ -94,7 +95,7 @@ class ProxOperator:
                 clusters of the rollout, ranked by `shares`, and their values are NaN. None polishes if
                 the task is whole.
         """
-        family, task = self.family, _tree.lists_as_arrays(task)
+        family, task = self.family, trees.lists_as_arrays(task)
         if polish is None:
             polish = family.observe is None or not self._is_observed_part(task)
         ends = self.rollout(_sample(family.domain, key, starts), family.observed(task) if polish else task, steps)
@@ -130,7 +131,7 @@ def _is_whole(family: Family, task: Tree) -> bool:
     """Whether `task` is shaped like a sampled one, as when `observe` changes values but no shape."""
     if family.sample_task is None:
         return False
-    return _tree.describe(jax.eval_shape(family.sample_task, jax.random.key(0))) == _tree.describe(task)
+    return trees.describe(jax.eval_shape(family.sample_task, jax.random.key(0))) == trees.describe(task)
 
 
 _sample = jax.jit(domains.sample, static_argnums=2)
@@ -158,7 +159,7 @@ def from_file(path: PathLike, header: dict[str, Any], tensors: dict[str, np.ndar
     if family.sample_task is not None and family.encoder is None:
         example = jax.eval_shape(lambda key: family.observed(family.sample_task(key)), jax.random.key(0))  # type: ignore[misc]
         if tuple(leaf.shape for leaf in jax.tree.leaves(example)) != architecture.task_shapes:
-            raise ValueError(f"{mismatch}: its tasks have shapes {saved['task_shapes']}, not {_tree.describe(example)}")
+            raise ValueError(f"{mismatch}: its tasks have shapes {saved['task_shapes']}, not {trees.describe(example)}")
     shapes = _skeleton(family, architecture)[1]
     arrays = storage.restore("network", nnx.to_pure_dict(shapes), tensors, path)
     weights = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(arrays))

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mso_jax import _tree
-from mso_jax._static import tuned_jit
-from mso_jax._tree import Tree
-from mso_jax.solving.rows import in_groups, in_turns_under_vmap, map_blocks, mesh_of, shard_rows
-from mso_jax.solving.threads import threaded, usable_threads
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine.compiling import tuned_jit
+from mso_jax.engine.cpu.threads import threaded, usable_threads
+from mso_jax.engine.rows import in_groups, in_turns_under_vmap, map_blocks, mesh_of, shard_rows
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator
@@ -61,18 +61,18 @@ def _joined(shares: list[Tree], count: int) -> Tree:
 def roll_out(prox: "ProxOperator", x0: Tree, task: Tree, job: Rollout) -> Tree:
     if not isinstance(job.steps, int | np.integer) or job.steps < 0:
         raise ValueError(f"steps must be a non-negative Python integer, got {job.steps!r}")
-    task, expected = _tree.lists_as_arrays(task), prox.architecture.task_shapes
+    task, expected = trees.lists_as_arrays(task), prox.architecture.task_shapes
     if prox.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
         part = "task" if prox.family.observe is None else "task (its observed part)"
         raise ValueError(
             f"{part} must hold arrays of shapes {list(expected)}, "
-            f"got {_tree.describe(task)}; for several tasks, use jax.vmap"
+            f"got {trees.describe(task)}; for several tasks, use jax.vmap"
         )
-    x0 = _tree.as_floats(x0, "x0")
+    x0 = trees.as_floats(x0, "x0")
     job = job._replace(mesh=job.mesh or mesh_of(x0))
     count = (*np.shape(jax.tree.leaves(x0)[0]), 0)[0]
     work = count * job.steps * prox.architecture.blocks * prox.architecture.width**2
-    # An encoder would run again on each thread, and a probe may hold factorisations; see `solving/shield.py`.
+    # An encoder would run again on each thread, and a probe may hold factorisations; see `engine/cpu/lapack.py`.
     alone = job.mesh or prox.family.encoder or prox.family.probe
     threads = 1 if alone else usable_threads(min(count, work // _WORK_PER_THREAD))
     if threads == 1:

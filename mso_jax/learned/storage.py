@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "mso_jax"

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine.rows import checked_rows, count_rows
 from mso_jax.learned.family import Family
-from mso_jax.solving.rows import checked_rows, count_rows
 
 POOL_BYTES = 1024**3
 """A data set larger than this is held in memory a piece at a time."""
@@ -47,7 +47,7 @@ class TaskSource:
             if family.sample_task is None:
                 raise ValueError("the family has no sample_task, so train_prox needs tasks=")
         elif isinstance(tasks, dict | tuple | np.ndarray | jax.Array):
-            self._pool = checked_rows(jax.tree.map(jnp.asarray, tasks, is_leaf=_tree.is_number_list), "tasks")
+            self._pool = checked_rows(jax.tree.map(jnp.asarray, tasks, is_leaf=trees.is_number_list), "tasks")
         elif not len(tasks):
             raise ValueError("tasks is empty")
         else:
@@ -71,12 +71,12 @@ class TaskSource:
         for row, position in enumerate(
             tqdm(chosen.tolist(), "reading", leave=False, delay=1, disable=not self._progress)
         ):
-            task = jax.tree.map(np.asarray, dataset[position], is_leaf=_tree.is_number_list)
+            task = jax.tree.map(np.asarray, dataset[position], is_leaf=trees.is_number_list)
             if pool is None:
-                form = _tree.describe(task)
+                form = trees.describe(task)
                 pool = jax.tree.map(lambda x: np.empty((len(chosen), *x.shape), x.dtype), task)
-            if _tree.describe(task) != form:
-                raise ValueError(f"tasks must all have one form, {form}, but task {position} is {_tree.describe(task)}")
+            if trees.describe(task) != form:
+                raise ValueError(f"tasks must all have one form, {form}, but task {position} is {trees.describe(task)}")
             pool = jax.tree.map(lambda column, x: column.astype(np.result_type(column, x), copy=False), pool, task)
             for column, leaf in zip(jax.tree.leaves(pool), jax.tree.leaves(task)):
                 column[row] = leaf

@@ -15,8 +15,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mso_jax._static import tuned_jit
-from mso_jax._tree import Tree
+from mso_jax._core.checks import check_between
+from mso_jax._core.trees import Tree
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.learned import tasks as task_sources
 from mso_jax.learned.checkpoint import Checkpoint
 from mso_jax.learned.family import Family
@@ -25,7 +26,6 @@ from mso_jax.learned.network import Architecture, ProxNetwork, Standardise, arch
 from mso_jax.learned.operator import ProxOperator
 from mso_jax.learned.storage import PathLike
 from mso_jax.learned.update import Progress, Recipe, train_until, trainable
-from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.search.space import host_generator
 
 _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many times over, were f linear

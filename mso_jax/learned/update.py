@@ -10,13 +10,13 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
-from mso_jax import _tree
-from mso_jax._static import tuned_jit
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine.compiling import tuned_jit
+from mso_jax.engine.rows import on_devices
 from mso_jax.learned import tasks
 from mso_jax.learned.losses import PointLoss
 from mso_jax.learned.operator import ProxOperator
-from mso_jax.solving.rows import on_devices
 
 _NEARER = 0.7  # in squared distance
 _PULL_LIMIT = 0.05  # of weight x half the domain's side
@@ -164,8 +164,8 @@ def train_until(
         gradient, loss_sum, finite = _gradient(recipe, mesh, recipe.extra_weight(old.step), old.prox, batch, starts)
         params = trainable(old.prox.weights)
         updates, opt_state = optimizer.update(gradient, old.opt_state, params)
-        good = (finite > 0) & jnp.isfinite(_tree.norm(gradient))
-        new = optax.apply_updates(params, updates), _tree.cast_like(opt_state, old.opt_state)
+        good = (finite > 0) & jnp.isfinite(trees.norm(gradient))
+        new = optax.apply_updates(params, updates), trees.cast_like(opt_state, old.opt_state)
         params, opt_state = optax.tree.where(good, new, (params, old.opt_state))
         losses = old.prox.losses.at[old.step].set(loss_sum / finite)
         prox = dataclasses.replace(_with_trainable(old.prox, params), losses=losses)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 from optax.tree import where
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.explore import MAX_TRIALS, HalfSpace, Request
 from mso_jax.minmax.hyperparameters import reusable
@@ -66,7 +67,7 @@ class Memory(NamedTuple):
 
 def _init(params: Tree, pairs: int) -> MethodState:
     def zero(dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
-        return jnp.zeros((), dtype or _tree.scalar_dtype(params))
+        return jnp.zeros((), dtype or trees.scalar_dtype(params))
 
     memory = Memory(
         zero(jnp.int32),
@@ -76,7 +77,7 @@ def _init(params: Tree, pairs: int) -> MethodState:
         optax.tree.zeros_like(Visit(params, params, params)),
         Request.blank(params),
         Farthest.blank(params),
-        Secants.blank(params, max(1, min(pairs, _tree.size(params)))),
+        Secants.blank(params, max(1, min(pairs, trees.size(params)))),
     )
     return MethodState(zero(jnp.int32), optax.tree.zeros_like(params), memory)
 
@@ -95,28 +96,28 @@ def _move(
     phase, old = state.phase, state.memory
     first, arrived, leapt = phase == 0, phase == _NEW_ANCHOR, phase == _LEAP
     exploring = ~first & (phase < _NEW_ANCHOR)
-    value = _tree.cast_like(value, params)
-    finite = jnp.isfinite(_tree.norm(value))
+    value = trees.cast_like(value, params)
+    finite = jnp.isfinite(trees.norm(value))
 
     # The secant from the previous evaluation. A non-finite evaluation repeats that one and adds nothing.
     last = old.last._replace(tangent=old.last.value) if domain is None else old.last
     here = where(finite | first, Visit(params, value, domains.tangent(domain, params, value)), last)
     secant = where(first, optax.tree.zeros_like(here), optax.tree.sub(here, last))
-    length, change = _tree.norm(secant.point), _tree.norm(secant.value)
-    residual, size, reach = _tree.norm(here.tangent), _tree.norm(here.point), length / change
+    length, change = trees.norm(secant.point), trees.norm(secant.value)
+    residual, size, reach = trees.norm(here.tangent), trees.norm(here.point), length / change
     kept = leapt & finite & old.trust.keeps(residual)
     anchored = first | (arrived & finite) | kept
     anchor = where(anchored, params, state.anchor)
 
     measured = _measured_step(old.step, reach, old.evals == 1)
     step = jnp.where(exploring, measured, jnp.where(kept, jnp.minimum(old.step, measured), old.step))
-    lost_in_rounding = old.step * residual < 4 * _tree.epsilon(params) * size
+    lost_in_rounding = old.step * residual < 4 * trees.epsilon(params) * size
     step = jnp.where(length > 0, step, jnp.where(lost_in_rounding & (residual > 0), 2 * old.step, old.step))
     step = jnp.where(finite | leapt, step, old.step / 4)
-    step = jnp.where(old.step > 0, step, _tree.divide(_PROBE * jnp.where(size > 0, size, 1), residual))
+    step = jnp.where(old.step > 0, step, trees.divide(_PROBE * jnp.where(size > 0, size, 1), residual))
 
     # MDEG, with the secant's rho. Near alpha = 0 projecting would stall, so go to the trial point there.
-    rho = jnp.minimum(0, _tree.divide(_tree.divide(_tree.dot(secant.value, secant.point), change), change))
+    rho = jnp.minimum(0, trees.divide(trees.divide(trees.dot(secant.value, secant.point), change), change))
     tracks_normal = constrained and domain is None  # with a domain, the tangent keeps the anchor on its face
     field = old.request.add_normal(value, params) if tracks_normal else here.tangent
     cut = HalfSpace.through(params, field, anchor, rho)
@@ -124,7 +125,7 @@ def _move(
     farther, record = old.record.consider(cut, candidate, old.step, phase == 1)
     sound = exploring & finite & ~(old.step > _TOO_LONG * reach)
     explore = anchored | (sound & farther & (phase < MAX_TRIALS))
-    ahead = _tree.add_scaled(params, -step, value)
+    ahead = trees.add_scaled(params, -step, value)
     retreat = where((phase == 1) | arrived, anchor, old.record.next_anchor)
     record = record._replace(next_anchor=where(anchored, ahead, where(sound, record.next_anchor, retreat)))
 
@@ -133,7 +134,7 @@ def _move(
     trust = old.trust.after(residual, anchored, leapt, count)
     secants = old.secants.push(secant.point, secant.tangent)
     best, predicted, safe = secants.extrapolate(here.point, here.tangent, step)
-    trust = trust._replace(promise=_tree.norm(predicted))
+    trust = trust._replace(promise=trees.norm(predicted))
     worthwhile = (trust.promise < (1 - 1e-5) * trust.bar) & (kept | (sound & ((trust.misses == 0) | ~explore)))
     leap = safe & (worthwhile | (leapt & finite & (trust.misses % _LEAPS_IN_A_ROW > 0)))
     if domain is None:
@@ -145,9 +146,9 @@ def _move(
         sliding = level & ((kept & (old.slide > 0)) | ((kept | sound) & (count % 16 == 0)))
         slide = jnp.where(sliding, jnp.maximum(2 * old.slide, 2), 0)
         stride, leap = step * jnp.maximum(slide, 1), leap | sliding
-    leap, explore = _tree.once(leap), _tree.once(explore)
+    leap, explore = trees.once(leap), trees.once(explore)
 
-    target = where(leap, _tree.add_scaled(best, -stride, predicted), where(explore, ahead, record.next_anchor))
+    target = where(leap, trees.add_scaled(best, -stride, predicted), where(explore, ahead, record.next_anchor))
     phase = jnp.where(leap, _LEAP, jnp.where(explore, jnp.where(anchored, 1, phase + 1), _NEW_ANCHOR))
     # Parts that go unused pass through unchanged, which takes them out of a compiled loop.
     request = Request(target, step) if tracks_normal else old.request

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mso_jax.minmax.hyperparameters import check_between
+from mso_jax._core.checks import check_between
 
 _BEST_TWO_STEPS = (0.52212, 0.644793)
 _MAX_STEPS = 1000

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.hyperparameters import value_at
 from mso_jax.minmax.method import MethodState, method
@@ -34,9 +35,9 @@ class HalfSpace(NamedTuple):
 
     @classmethod
     def through(cls, point: Tree, field: Tree, anchor: Tree, rho: ArrayLike) -> "HalfSpace":
-        squared = _tree.dot(field, field)
-        along = _tree.dot(field, optax.tree.sub(anchor, point))
-        alpha = jnp.asarray(rho, squared.dtype) + _tree.divide(along, squared)
+        squared = trees.dot(field, field)
+        along = trees.dot(field, optax.tree.sub(anchor, point))
+        alpha = jnp.asarray(rho, squared.dtype) + trees.divide(along, squared)
         return cls(anchor, field, jnp.sqrt(squared), alpha)
 
     @property
@@ -46,7 +47,7 @@ class HalfSpace(NamedTuple):
 
     def projection(self, relaxation: ArrayLike = 1.0) -> Tree:
         length = jnp.asarray(relaxation, self.alpha.dtype) * jnp.maximum(self.alpha, 0)
-        return _tree.add_scaled(self.anchor, -length, self.field)
+        return trees.add_scaled(self.anchor, -length, self.field)
 
 
 class Trial(NamedTuple):
@@ -98,10 +99,10 @@ class Request(NamedTuple):
 
     @classmethod
     def blank(cls, params: Tree) -> "Request":
-        return cls(optax.tree.zeros_like(params), jnp.zeros((), _tree.scalar_dtype(params)))
+        return cls(optax.tree.zeros_like(params), jnp.zeros((), trees.scalar_dtype(params)))
 
     def add_normal(self, value: Tree, arrived: Tree) -> Tree:
-        return _tree.add_scaled(value, _tree.divide(1, self.step), optax.tree.sub(self.point, arrived))
+        return trees.add_scaled(value, trees.divide(1, self.step), optax.tree.sub(self.point, arrived))
 
 
 class Exploration(NamedTuple):
@@ -115,7 +116,7 @@ def explore_and_project(rule: Rule, domain: Domains) -> optax.GradientTransforma
     """The transformation that follows `rule`, with one evaluation of F per update."""
 
     def init(params: Tree) -> MethodState:
-        zero, one = jnp.zeros((), jnp.int32), jnp.ones((), _tree.scalar_dtype(params))
+        zero, one = jnp.zeros((), jnp.int32), jnp.ones((), trees.scalar_dtype(params))
         request = Request.blank(params) if rule.uses_normal else None
         memory = Exploration(zero, one, request, rule.notes(params))
         return MethodState(jnp.zeros_like(zero), optax.tree.zeros_like(params), memory)
@@ -124,7 +125,7 @@ def explore_and_project(rule: Rule, domain: Domains) -> optax.GradientTransforma
         value: Tree, state: MethodState, params: Tree, domain: Domains, constrained: bool
     ) -> tuple[Tree, MethodState]:
         iteration, caution, request, notes = state.memory
-        value = _tree.cast_like(value, params)
+        value = trees.cast_like(value, params)
         at_anchor = state.phase == 0
         anchor = optax.tree.where(at_anchor, params, state.anchor)
         tracks_normal = constrained and rule.uses_normal
@@ -133,11 +134,11 @@ def explore_and_project(rule: Rule, domain: Domains) -> optax.GradientTransforma
         step = caution * rule.step(iteration, state.phase, caution.dtype)
         trial = Trial(state.phase, iteration, anchor, params, value, field, step, caution)
         decision = rule.decide(trial, notes)
-        retreat = _tree.once(~at_anchor & ~jnp.isfinite(_tree.dot(field, field)))
-        explore = _tree.once(at_anchor | (decision.explore & ~retreat))
+        retreat = trees.once(~at_anchor & ~jnp.isfinite(trees.dot(field, field)))
+        explore = trees.once(at_anchor | (decision.explore & ~retreat))
         finished = ~explore & ~retreat
 
-        ahead = _tree.add_scaled(anchor if rule.from_anchor else params, -step, value)
+        ahead = trees.add_scaled(anchor if rule.from_anchor else params, -step, value)
         target = optax.tree.where(explore, ahead, optax.tree.where(retreat, anchor, decision.next_anchor))
         updates = optax.tree.sub(domains.project(domain, target), params)
 

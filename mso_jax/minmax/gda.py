@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 import optax
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.hyperparameters import check_step, reusable, value_at
 from mso_jax.minmax.method import method
@@ -28,8 +29,8 @@ def gda(step_size: optax.ScalarOrSchedule, *, domain: Domains = None) -> optax.G
     def move(
         value: Tree, state: optax.ScaleByScheduleState, params: Tree, domain: Domains, constrained: bool
     ) -> tuple[Tree, optax.ScaleByScheduleState]:
-        step = value_at(step_size, state.count, _tree.scalar_dtype(params))
-        target = domains.project(domain, _tree.add_scaled(params, -step, value))
+        step = value_at(step_size, state.count, trees.scalar_dtype(params))
+        target = domains.project(domain, trees.add_scaled(params, -step, value))
         return optax.tree.sub(target, params), optax.ScaleByScheduleState(optax.safe_increment(state.count))
 
     return method(init, move, domain)

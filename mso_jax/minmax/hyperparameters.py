@@ -1,7 +1,6 @@
 """Checks on hyperparameters that also work when `inject_hyperparams` passes tracers."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -9,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+from mso_jax._core.checks import check_between
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,15 +28,6 @@ def reusable(factory: Callable[P, R]) -> Callable[P, R]:
         return cached(*args, **kwargs)
 
     return build
-
-
-def check_between(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    """Raises unless `value` is a scalar inside the open interval, as far as it is known yet."""
-    if isinstance(value, jax.core.Tracer):
-        return
-    number = np.asarray(value)
-    if number.ndim or number.dtype.kind in "OUSc" or not low < number < high:
-        raise ValueError(f"{name} must be a number in ({low:g}, {high:g}), got {value!r}")
 
 
 def check_step(name: str, step: optax.ScalarOrSchedule) -> None:

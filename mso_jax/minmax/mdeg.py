@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.explore import (
     MAX_TRIALS,
@@ -32,14 +32,14 @@ class Farthest(NamedTuple):
 
     @classmethod
     def blank(cls, params: Tree) -> "Farthest":
-        return cls(jnp.zeros((), _tree.scalar_dtype(params)), optax.tree.zeros_like(params))
+        return cls(jnp.zeros((), trees.scalar_dtype(params)), optax.tree.zeros_like(params))
 
     def consider(
         self, cut: HalfSpace, candidate: Tree, step: jax.Array, first: jax.Array
     ) -> tuple[jax.Array, "Farthest"]:
         """Whether `cut` is farther, and the record after seeing it and the anchor that it leads to."""
         farther = first | (cut.distance - self.distance > _MIN_GAIN * step * cut.field_norm)
-        farther = _tree.once(farther)
+        farther = trees.once(farther)
         return farther, Farthest(cut.distance, optax.tree.where(farther, candidate, self.next_anchor))
 
 

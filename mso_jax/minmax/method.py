@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from mso_jax import domains
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 
 _declared_domains: contextvars.ContextVar[list[Domains]] = contextvars.ContextVar("declared_domains")

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from mso_jax import _tree
+from mso_jax._core import trees
 from mso_jax.domains import Domains
 from mso_jax.minmax.explore import Decision, Rule, Trial, explore_and_project
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable, value_at
@@ -77,7 +77,7 @@ def _n_step_eg(
         next_anchor = cut.projection(relaxation)
         if len(steps) > 1 and trial.field is not trial.value:
             # Earlier steps can press against a constraint and leave the last half-space useless, at any rho.
-            pressed = _tree.norm(optax.tree.sub(trial.field, trial.value)) > 0.01 * cut.field_norm
+            pressed = trees.norm(optax.tree.sub(trial.field, trial.value)) > 0.01 * cut.field_norm
             next_anchor = optax.tree.where(pressed & (cut.alpha < 0.01 * trial.step), trial.point, next_anchor)
         return Decision(trial.phase < len(steps), next_anchor)
 

@@ -7,29 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.checks import scalar_valued
+from mso_jax._core.trees import Tree
 from mso_jax.minmax.hyperparameters import reusable
 
 Operator: TypeAlias = Callable[..., Tree]
 
 
-def scalar_valued(f: Callable[..., Any], name: str) -> Callable[..., jax.Array]:
-    """`f`, raising an error that names it if it returns anything but a scalar."""
-
-    def checked(*args: Any) -> jax.Array:
-        value = f(*args)
-        if not jax.tree_util.all_leaves([value]) or jnp.ndim(value) != 0:
-            raise ValueError(f"{name} must return a scalar, got {_tree.describe(value)}")
-        return jnp.asarray(value, jnp.result_type(value, 1.0))
-
-    return checked
-
-
 def _players(z: Tree, count: int) -> list[Tree]:
     sized = isinstance(z, tuple | list) or getattr(z, "ndim", 0) > 0
     if not sized or len(z) != count:
-        raise ValueError(f"z must be a tuple with one entry for each of {count} players, got {_tree.describe(z)}")
+        raise ValueError(f"z must be a tuple with one entry for each of {count} players, got {trees.describe(z)}")
     return list(z)
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 
 _NEARLY_REAL = 0.04  # tan^2 of an eigenvalue's angle to the real axis; rho L = -0.95 has 0.108
 _DEPENDENT = 1e-8  # sin^2 of a secant's angle to the newer ones
@@ -15,13 +15,13 @@ _DEPENDENT = 1e-8  # sin^2 of a secant's angle to the newer ones
 
 def _inner(left: Tree, right: Tree) -> jax.Array:
     """The matrix of inner products between two stacks of vectors."""
-    dtype = _tree.scalar_dtype(left)
+    dtype = trees.scalar_dtype(left)
 
     def leaf(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.reshape(len(a), -1).astype(dtype), b.reshape(len(b), -1).astype(dtype)
         return jnp.einsum("in,jn->ij", a, b, precision="highest")
 
-    return _tree.total(jax.tree.map(leaf, left, right))
+    return trees.total(jax.tree.map(leaf, left, right))
 
 
 def _subtract_mix(tree: Tree, weights: jax.Array, stack: Tree) -> Tree:
@@ -71,7 +71,7 @@ class Secants(NamedTuple):
         return cls(stack, optax.tree.zeros_like(stack))
 
     def push(self, move: Tree, change: Tree) -> "Secants":
-        scale = _tree.divide(1, _tree.norm(change))
+        scale = trees.divide(1, trees.norm(change))
 
         def leaf(new: jax.Array, old: jax.Array) -> jax.Array:
             return jnp.concatenate([(scale * new).astype(old.dtype)[None], old[:-1]])
@@ -87,7 +87,7 @@ class Secants(NamedTuple):
         gram = _inner(self.changes, self.changes)
         cross = _inner(self.changes, self.moves) / step
         target = _inner(self.changes, jax.tree.map(lambda x: x[None], value))[:, 0]
-        floor = max(_DEPENDENT, 100 * _tree.epsilon(point))
+        floor = max(_DEPENDENT, 100 * trees.epsilon(point))
         weights, definite = _eliminate(gram, target, cross + cross.T, floor)
         safe = cross[0, 0] > 0
         if len(gram) > 1:

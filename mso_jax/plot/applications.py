@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mso_jax._extras import require
+from mso_jax._core.extras import require
 from mso_jax.plot.canvas import axes_or_new
 
 _MOST_TRIANGLES = 20_000

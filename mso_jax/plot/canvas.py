@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mso_jax._extras import require
+from mso_jax._core.extras import require
 
 
 def figure(rows: int, columns: int, size: float = 4.0, projection: str | None = None) -> tuple[Any, Any]:

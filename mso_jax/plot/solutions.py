@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mso_jax._static import tuned_jit
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.plot.canvas import axes_or_new
 from mso_jax.search.found import Found
 from mso_jax.search.space import Space

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mso_jax._core.checks import check_between
 from mso_jax.domains import Box
-from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.minmax.operators import Operator, saddle_operator
 
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mso_jax import _tree
-from mso_jax._static import Bundle, tuned_jit
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.functions import Bundle
+from mso_jax._core.trees import Tree
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.search.local import Outcome, Runner, in_batches
 from mso_jax.search.merging import merge, nearest_within
 from mso_jax.search.space import Space
@@ -68,7 +69,7 @@ class Entries(NamedTuple):
 class Catalogue:
     def __init__(self, runner: Runner, random: np.random.Generator, embed: Embedding | None = None) -> None:
         space = runner.space
-        self._runner, self._random, self._epsilon = runner, random, _tree.epsilon(space.extent)
+        self._runner, self._random, self._epsilon = runner, random, trees.epsilon(space.extent)
         self.coordinates = coordinates_for(space, embed)
         rounding = 8 * self._epsilon * np.max(np.abs(space.center) / space.extent)
         self.radius = float(max(1e-4 if self._epsilon > 1e-10 else 1e-6, rounding))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mso_jax import _tree
+from mso_jax._core import trees
 
 MAX_DENSE = 48
 _PAIRS = 8
@@ -20,8 +20,8 @@ class Dense(NamedTuple):
         return jnp.sum(self.inverse * vector, axis=1)
 
     def update(self, move: jax.Array, change: jax.Array) -> "Dense":
-        image, weighted = self.apply(change), move / _tree.dot(move, change)
-        gain = 1 + _tree.dot(change, image) / _tree.dot(move, change)
+        image, weighted = self.apply(change), move / trees.dot(move, change)
+        gain = 1 + trees.dot(change, image) / trees.dot(move, change)
         cross = weighted[:, None] * image
         return Dense(self.inverse + gain * weighted[:, None] * move - (cross + cross.T))
 
@@ -37,21 +37,21 @@ class Limited(NamedTuple):
     def apply(self, vector: jax.Array) -> jax.Array:
         def remove(v: jax.Array, pair: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             move, change, weight = pair
-            share = weight * _tree.dot(move, v)
+            share = weight * trees.dot(move, v)
             return v - share * change, share
 
         def restore(v: jax.Array, pair: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
             move, change, weight, share = pair
-            return v + (share - weight * _tree.dot(change, v)) * move, None
+            return v + (share - weight * trees.dot(change, v)) * move, None
 
         vector, shares = jax.lax.scan(remove, vector, self[1:])
         return jax.lax.scan(restore, self.scale * vector, (*self[1:], shares), reverse=True)[0]
 
     def update(self, move: jax.Array, change: jax.Array) -> "Limited":
-        curvature = _tree.dot(move, change)
-        newest = move, change, _tree.divide(1, curvature)
+        curvature = trees.dot(move, change)
+        newest = move, change, trees.divide(1, curvature)
         stacks = (jnp.concatenate([new[None], old[:-1]]) for new, old in zip(newest, self[1:]))
-        return Limited(curvature / _tree.dot(change, change), *stacks)
+        return Limited(curvature / trees.dot(change, change), *stacks)
 
 
 Curvature = Dense | Limited

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from optax.tree import where
 
-from mso_jax import _tree
-from mso_jax.minmax.operators import scalar_valued
+from mso_jax._core import trees
+from mso_jax._core.checks import scalar_valued
+from mso_jax._core.functions import BoundFunction, full_precision
 from mso_jax.search import curvature
 from mso_jax.search.curvature import Curvature
 from mso_jax.search.local import Outcome, Start
 from mso_jax.search.space import Space
-from mso_jax.solving.program import BoundFunction, full_precision
 
 _MAX_HESSIAN = 256
 _PATIENCE = 60
@@ -88,14 +88,14 @@ class Descent:
         trial = space.project(state.point + line.length * line.direction * space.extent)
         value, raw = jax.value_and_grad(self._value)(trial)
         tangent = space.tangent(trial, raw) * space.extent
-        unit = jnp.where(first, _tree.largest(tangent), state.unit)
-        gradient = _tree.divide(tangent, unit)
-        finite = jnp.isfinite(value) & jnp.isfinite(_tree.largest(gradient))
+        unit = jnp.where(first, trees.largest(tangent), state.unit)
+        gradient = trees.divide(tangent, unit)
+        finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
 
         move = (trial - state.point) / space.extent
-        before, after = _tree.dot(state.gradient, move), _tree.dot(gradient, move)
+        before, after = trees.dot(state.gradient, move), trees.dot(gradient, move)
         lower = finite & (before < 0) & self._is_lower(state, value, gradient, move, before, after)
-        at_limit = (line.long == line.short) | (line.length * _tree.largest(line.direction) > 0.5)
+        at_limit = (line.long == line.short) | (line.length * trees.largest(line.direction) > 0.5)
         accept = state.running & (first | (lower & ((after >= 0.9 * before) | at_limit)))
 
         def on_face(vector: jax.Array) -> jax.Array:
@@ -104,17 +104,17 @@ class Descent:
         inverse_hessian, calibrated = _learn(state, on_face(move), on_face(gradient - state.gradient), accept & ~first)
         direction = -on_face(inverse_hessian.apply(gradient))
         # Rounding can cost the estimate its definiteness; it then starts again.
-        calibrated &= ~accept | (_tree.dot(direction, gradient) < 0) & jnp.isfinite(_tree.largest(direction))
-        stride = jnp.where(first, item.stride, _tree.largest(move))
-        direction = jnp.where(calibrated, direction, -stride * _tree.divide(gradient, _tree.largest(gradient)))
+        calibrated &= ~accept | (trees.dot(direction, gradient) < 0) & jnp.isfinite(trees.largest(direction))
+        stride = jnp.where(first, item.stride, trees.largest(move))
+        direction = jnp.where(calibrated, direction, -stride * trees.divide(gradient, trees.largest(gradient)))
 
         # A step below the resolution is tried at the resolution: only the slope there shows convergence.
         resolution = space.resolution(trial) / space.extent
-        length = jnp.maximum(1, _tree.divide(3, _tree.largest(direction / resolution)))
-        length = jnp.minimum(length, _tree.divide(0.51, _tree.largest(direction)))
+        length = jnp.maximum(1, trees.divide(3, trees.largest(direction / resolution)))
+        length = jnp.minimum(length, trees.divide(0.51, trees.largest(direction)))
         narrowed, failed = _narrow(line, lower, (value - state.value) / (unit * before), resolution)
-        arrived = ~first & finite & (_tree.largest(move / resolution) < 4.5) & (after >= 0.5 * before)
-        settled = arrived | jnp.where(accept, finite & (_tree.largest(gradient) == 0), failed)
+        arrived = ~first & finite & (trees.largest(move / resolution) < 4.5) & (after >= 0.5 * before)
+        settled = arrived | jnp.where(accept, finite & (trees.largest(gradient) == 0), failed)
         steps = state.steps + state.running.astype(jnp.int32)
         start_value = jnp.where(first, value, state.start_value)
         point, value, gradient = where(accept, (trial, value, gradient), state[:3])
@@ -137,17 +137,17 @@ class Descent:
         self, state: State, value: jax.Array, gradient: jax.Array, move: jax.Array, before: jax.Array, after: jax.Array
     ) -> jax.Array:
         """Armijo's test. Where rounding hides the change in f, the slopes at both ends stand in for it."""
-        epsilon, by_slopes = _tree.epsilon(value), after <= -0.8 * before
+        epsilon, by_slopes = trees.epsilon(value), after <= -0.8 * before
         hidden = jnp.abs(value - state.value) <= 4 * epsilon * jnp.abs(value)
-        closing_in = (_tree.largest(move) < epsilon ** (1 / 3)) & (
-            _tree.norm(gradient) < 0.9 * _tree.norm(state.gradient)
+        closing_in = (trees.largest(move) < epsilon ** (1 / 3)) & (
+            trees.norm(gradient) < 0.9 * trees.norm(state.gradient)
         )
         by_value = value - state.value <= 1e-4 * before * state.unit
         return jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
 
     def review(self, state: State, item: Start) -> State:
         """Ends a lane that only wanders in the rounding noise of f."""
-        old, slope = state.record, _tree.norm(state.gradient)
+        old, slope = state.record, trees.norm(state.gradient)
         step = jnp.where((state.value < old.value) | (slope < old.slope), state.steps, old.step)
         record = Record(jnp.minimum(state.value, old.value), jnp.minimum(slope, old.slope), step)
         idle = state.running & (state.steps - step > _PATIENCE)
@@ -172,32 +172,32 @@ class Descent:
         face = jax.vmap(lambda v: space.along_face(point, raw, v))(eye)
         with full_precision():
             hessian = face @ hessian @ face
-            stiff = 2 * space.size * _tree.largest(hessian)
+            stiff = 2 * space.size * trees.largest(hessian)
             curvatures, axes = jnp.linalg.eigh(hessian + jnp.where(stiff > 0, stiff, 1) * (eye - face))
             newton = axes @ (gradient(point) @ axes / curvatures)
             softest = face @ axes[:, 0]
             # A constraint that is only just active gives a face that is no projector.
-            clear_face = _tree.largest(face @ face - face) < 0.01
+            clear_face = trees.largest(face @ face - face) < 0.01
         # One that is active only by rounding may hide a continuum that leaves the face.
         absorbed = jnp.abs(raw - space.tangent(point, raw)) * space.extent
-        clear_face &= jnp.all((jnp.diag(face) > 0.01) | (absorbed > _tree.largest(hessian) * radius))
+        clear_face &= jnp.all((jnp.diag(face) > 0.01) | (absorbed > trees.largest(hessian) * radius))
 
         def follows_model(offset: jax.Array) -> jax.Array:
             """Fails near an inflection, where the Hessian is positive but changes sign close by."""
-            slope = _tree.dot(gradient(space.project(point + offset * softest * space.extent)), softest)
+            slope = trees.dot(gradient(space.project(point + offset * softest * space.extent)), softest)
             return (
-                jnp.abs(slope - curvatures[0] * offset * _tree.dot(softest, softest)) <= 0.75 * curvatures[0] * radius
+                jnp.abs(slope - curvatures[0] * offset * trees.dot(softest, softest)) <= 0.75 * curvatures[0] * radius
             )
 
         holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
         # On a continuum, rounding alone can make the least curvature positive.
-        definite = curvatures[0] > 300 * _tree.epsilon(point) * _tree.largest(hessian)
-        return clear_face & definite & (_tree.norm(newton) < radius / 4) & holds
+        definite = curvatures[0] > 300 * trees.epsilon(point) * trees.largest(hessian)
+        return clear_face & definite & (trees.norm(newton) < radius / 4) & holds
 
 
 def _learn(state: State, move: jax.Array, change: jax.Array, accepted: jax.Array) -> tuple[Curvature, jax.Array]:
     """The inverse Hessian after one more secant. The first secant sets its scale."""
-    scale = _tree.dot(move, change) / _tree.dot(change, change)
+    scale = trees.dot(move, change) / trees.dot(change, change)
     usable = accepted & (scale > 0) & jnp.isfinite(scale)
     prior = where(state.calibrated, state.inverse_hessian, curvature.identity(move.size, scale))
     return where(usable, prior.update(move, change), state.inverse_hessian), state.calibrated | usable
@@ -212,5 +212,5 @@ def _narrow(line: Line, lower: jax.Array, realised: jax.Array, resolution: jax.A
     parabola = jnp.where(realised < 0, jnp.maximum(0.5 / (1 - realised), 0.1), 0.5)
     length = jnp.where(jnp.isinf(long), 3 * short, jnp.where(short > 0, (short + long) / 2, parabola * long))
     closed = long - short < 0.01 * short  # settle for the short end
-    failed = (length * _tree.largest(line.direction / resolution) < 2) | (line.short == line.long)
+    failed = (length * trees.largest(line.direction / resolution) < 2) | (line.short == line.long)
     return Line(line.direction, jnp.where(closed, short, length), short, jnp.where(closed, short, long)), failed

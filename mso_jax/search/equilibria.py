@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mso_jax import _tree
-from mso_jax._static import tuned_jit
+from mso_jax._core import trees
+from mso_jax._core.functions import BoundFunction, full_precision
 from mso_jax.domains import Domains
+from mso_jax.engine.compiling import tuned_jit
+from mso_jax.engine.cpu.lapack import with_inline_lapack
 from mso_jax.minmax.operators import Operator
 from mso_jax.search.found import Equilibria
 from mso_jax.search.local import in_batches
 from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search
 from mso_jax.search.newton import Newton
 from mso_jax.search.space import Space
-from mso_jax.solving.program import BoundFunction, full_precision
-from mso_jax.solving.shield import with_inline_lapack
 
 MAX_VARIABLES = 1000
 
@@ -49,7 +49,7 @@ def find_equilibria(
     space = Space.of(domain)
     if space.size > MAX_VARIABLES:
         raise ValueError(f"domain has {space.size} variables, over the limit of {MAX_VARIABLES}; use solve_batch")
-    method = Newton(BoundFunction.of(F, args, "F"), space, None)
+    method = Newton(BoundFunction.of(F, args, "F", space.example), space, None)
     method = dataclasses.replace(method, step_size=_balanced_step(method, key))
     found, common = search(method, key, max_evals, None, mesh)
     residuals, is_nash = in_batches(lambda rows: _assess(method, rows), 16, np.vstack([found.points, space.center]))
@@ -85,7 +85,7 @@ def _can_gain(method: Newton, z: jax.Array, own: jax.Array) -> jax.Array:
 
     It tries the axes of its own Hessian both ways, which also catches a flat maximum or an inflection.
     """
-    space, field, epsilon = method.space, method.field(z), _tree.epsilon(z)
+    space, field, epsilon = method.space, method.field(z), trees.epsilon(z)
     basis = jnp.eye(space.size, dtype=z.dtype)[own]
 
     def tangent(x: jax.Array) -> jax.Array:
@@ -100,7 +100,7 @@ def _can_gain(method: Newton, z: jax.Array, own: jax.Array) -> jax.Array:
         moved = space.project(z + epsilon**0.25 / 2 * direction * space.extent)
         mean, move = (field + method.field(moved))[own] / 2, (moved - z)[own]  # the trapezoid rule
         noise = 2 * jnp.abs(space.tangent(z, field)[own] * move) + 4 * epsilon * jnp.abs(mean * z[own])
-        return _tree.dot(mean, move) < -noise.sum()
+        return trees.dot(mean, move) < -noise.sum()
 
     return jax.vmap(gains)(jnp.concatenate([axes, -axes])).any()
 
@@ -115,6 +115,6 @@ def _assess(method: Newton, points: jax.Array) -> tuple[jax.Array, jax.Array]:
             jax.vmap(lambda own: _can_gain(method, z, own))(np.stack([own for own in players if len(own) == size]))
             for size in {len(own) for own in players}
         ]
-        return _tree.norm(method.space.tangent(z, method.field(z))), ~jnp.concatenate(gains).any()
+        return trees.norm(method.space.tangent(z, method.field(z))), ~jnp.concatenate(gains).any()
 
     return with_inline_lapack(jax.vmap(assess))(points)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

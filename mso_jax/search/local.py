@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mso_jax._static import tuned_jit
+from mso_jax import engine
+from mso_jax.engine.compiling import tuned_jit
+from mso_jax.engine.cpu.lapack import with_inline_lapack
+from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine.rows import to_host
 from mso_jax.search.space import Space
-from mso_jax.solving import engine
-from mso_jax.solving.lanes import LaneProgram
-from mso_jax.solving.rows import to_host
-from mso_jax.solving.shield import with_inline_lapack
 
 
 class Start(NamedTuple):

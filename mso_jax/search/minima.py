@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mso_jax._tree import Tree
+from mso_jax._core.functions import BoundFunction
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.search.catalogue import SPACING, Catalogue, Embedding, coordinates_for
 from mso_jax.search.descent import Descent
@@ -16,7 +17,6 @@ from mso_jax.search.local import Runner
 from mso_jax.search.merging import merge
 from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search, summarise
 from mso_jax.search.space import Space, host_generator
-from mso_jax.solving.program import BoundFunction
 
 Objective = Callable[..., Any]
 
@@ -53,7 +53,9 @@ def find_minima(
     >>> sorted(round(float(x), 3) for x in found.points)
     [10.996, 17.279, 23.562, 29.845]
     """
-    found, common = search(Descent(BoundFunction.of(f, args, "f"), Space.of(domain)), key, max_evals, embed, mesh)
+    space = Space.of(domain)
+    descent = Descent(BoundFunction.of(f, args, "f", space.example), space)
+    found, common = search(descent, key, max_evals, embed, mesh)
     return Minima(values=found.values, **common)
 
 
@@ -61,7 +63,8 @@ def polish_minima(
     f: Objective, domain: Domains, points: Tree, key: jax.Array, args: tuple[Any, ...], embed: Embedding | None
 ) -> Minima:
     """The distinct minima that descent reaches from the given points."""
-    runner = Runner(Descent(BoundFunction.of(f, args, "f"), Space.of(domain)))
+    space = Space.of(domain)
+    runner = Runner(Descent(BoundFunction.of(f, args, "f", space.example), space))
     catalogue = Catalogue(runner, host_generator(key), embed)
     starts = np.asarray(runner.space.flatten(points))
     catalogue.add(runner.run(starts, stride=SPACING / 4))

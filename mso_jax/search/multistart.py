@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 from scipy.stats import qmc
 
-from mso_jax._static import tuned_jit
-from mso_jax.minmax.hyperparameters import check_between
+from mso_jax._core.checks import check_between
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.search.catalogue import Catalogue, Embedding, Entries
 from mso_jax.search.local import LocalMethod, Runner, in_batches
 from mso_jax.search.merging import merge, nearest_within

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from optax.tree import where
 
-from mso_jax import _tree, domains
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.functions import BoundFunction, full_precision
+from mso_jax._core.linear import solve_dense
+from mso_jax.engine.lanes import LaneProgram
 from mso_jax.search.local import FRESH_STRIDE, Outcome, Start
 from mso_jax.search.space import Space
-from mso_jax.solving.lanes import LaneProgram
-from mso_jax.solving.linear import solve_dense
-from mso_jax.solving.program import BoundFunction, full_precision
 
 _SHIFT = 0.05
 _MOST_ABSORBED = 2  # extents that h may lie past a bound
@@ -99,16 +100,16 @@ class Newton(LaneProgram):
         The shift (pseudo-transient continuation) makes the step follow -G where the Jacobian is singular,
         as on a face that holds no solution, and it vanishes at a zero.
         """
-        first, previous = state.steps == 0, _tree.norm(state.residual)
+        first, previous = state.steps == 0, trees.norm(state.residual)
         shift = _SHIFT * jnp.minimum(previous, 1) * jnp.eye(self.space.size, dtype=previous.dtype)
         with full_precision():
             move = jnp.where(previous > 0, -solve_dense(state.jacobian + shift, state.residual), 0)
-        move = jnp.where(jnp.isfinite(_tree.largest(move)), move, -state.residual)
-        move = move / jnp.maximum(1, _tree.largest(move) / state.reach) * self.space.extent
+        move = jnp.where(jnp.isfinite(trees.largest(move)), move, -state.residual)
+        move = move / jnp.maximum(1, trees.largest(move) / state.reach) * self.space.extent
         residual, jacobian = self._linearise(state.lifted + move)
 
-        finite = jnp.isfinite(_tree.norm(residual)) & jnp.isfinite(_tree.largest(jacobian))
-        no_gain = ~first & ~(_tree.norm(residual) < previous)
+        finite = jnp.isfinite(trees.norm(residual)) & jnp.isfinite(trees.largest(jacobian))
+        no_gain = ~first & ~(trees.norm(residual) < previous)
         still = ~first & jnp.all(jnp.abs(move) <= self.space.resolution(state.lifted))
         stop = still | (no_gain & (self._is_zero(state) | (state.steps > _FREE_STEPS))) | (first & ~finite)
         steps = state.steps + state.running.astype(jnp.int32)
@@ -118,18 +119,18 @@ class Newton(LaneProgram):
             lifted,
             kept_residual,
             jacobian,
-            jnp.where(finite, jnp.minimum(2 * state.reach, 0.5), _tree.largest(move / self.space.extent) / 4),
-            jnp.where(first, _tree.norm(residual), state.start_value),
+            jnp.where(finite, jnp.minimum(2 * state.reach, 0.5), trees.largest(move / self.space.extent) / 4),
+            jnp.where(first, trees.norm(residual), state.start_value),
             steps,
             state.running & ~stop & (steps < item.max_steps),
         )
 
     def _is_zero(self, state: State) -> jax.Array:
         """Whether G is no larger than what rounding in h makes of it."""
-        rounding = 32 * _tree.epsilon(state.lifted) * (jnp.abs(state.lifted) / self.space.extent + 1)
+        rounding = 32 * trees.epsilon(state.lifted) * (jnp.abs(state.lifted) / self.space.extent + 1)
         allowed = jnp.sum(jnp.abs(state.jacobian) * rounding, axis=1)
-        small = jnp.abs(state.residual) <= allowed + _tree.epsilon(allowed) ** 0.5 * allowed.max()
-        return small.all() & jnp.isfinite(_tree.norm(state.residual) + allowed.max())
+        small = jnp.abs(state.residual) <= allowed + trees.epsilon(allowed) ** 0.5 * allowed.max()
+        return small.all() & jnp.isfinite(trees.norm(state.residual) + allowed.max())
 
     def result(self, state: State, item: Start) -> Outcome:
         point = self.space.project(state.lifted)
@@ -142,7 +143,7 @@ class Newton(LaneProgram):
 
         def follows_model(offset: jax.Array) -> jax.Array:
             change = self._normal_map(lifted + offset * axes[-1] * self.space.extent) - residual
-            return _tree.norm(change - offset * jnp.sum(jacobian * axes[-1], axis=1)) < gains[-1] * radius
+            return trees.norm(change - offset * jnp.sum(jacobian * axes[-1], axis=1)) < gains[-1] * radius
 
         holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
-        return holds & (_tree.norm(residual) < gains[-1] * radius) & (gains[-1] > 10 * _tree.epsilon(point) * gains[0])
+        return holds & (trees.norm(residual) < gains[-1] * radius) & (gains[-1] > 10 * trees.epsilon(point) * gains[0])

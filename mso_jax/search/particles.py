@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
+from mso_jax import domains, engine
+from mso_jax._core import trees
+from mso_jax._core.checks import check_between, scalar_valued
+from mso_jax._core.functions import BoundFunction
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.minmax.hyperparameters import check_between, check_step
-from mso_jax.minmax.operators import scalar_valued
-from mso_jax.solving import engine
-from mso_jax.solving.lanes import LaneProgram
-from mso_jax.solving.program import BoundFunction
-from mso_jax.solving.rows import as_rows, count_rows, in_groups, out_of_groups
+from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine.rows import as_rows, count_rows, in_groups, out_of_groups
+from mso_jax.minmax.hyperparameters import check_step
 
 _SWARM_NUMBERS = 8192
 
@@ -76,5 +76,6 @@ def particle_descent(
     check_between("steps", steps, low=-1)
     starts, rate = as_rows(starts, "starts"), step_size if callable(step_size) else float(step_size)
     count = count_rows(starts)
-    swarms = _grouped(starts, min(count, -(-_tree.size(starts) // _SWARM_NUMBERS)))
-    return _ungrouped(engine.run(_Adam(BoundFunction.of(f, args, "f"), domain, steps, rate), swarms), count)
+    swarms = _grouped(starts, min(count, -(-trees.size(starts) // _SWARM_NUMBERS)))
+    objective = BoundFunction.of(f, args, "f", trees.row_like(starts))
+    return _ungrouped(engine.run(_Adam(objective, domain, steps, rate), swarms), count)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 
 
@@ -45,6 +46,11 @@ class Space:
     def size(self) -> int:
         return self.extent.size
 
+    @property
+    def example(self) -> Tree:
+        """A point with the structure, shapes and dtype of all others."""
+        return self.unflatten(self.center)
+
     def unflatten(self, flat: Any) -> Tree:
         """The user's tree from the last axis of `flat`."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
@@ -59,12 +65,12 @@ class Space:
 
     def flatten_batch(self, points: Tree, name: str) -> jax.Array:
         """A user's points, checked to have one leading axis, as an (n, size) array."""
-        points = _tree.as_floats(points, name)
+        points = trees.as_floats(points, name)
         leaves, structure = jax.tree.flatten(points)
         expected = [(*leaves[0].shape[:1], *shape) for shape in self.shapes]
         if structure != self.structure or not leaves[0].ndim or [x.shape for x in leaves] != expected:
-            one = _tree.describe(self.unflatten(self.center))
-            raise ValueError(f"{name} must be points like {one} along a leading axis, got {_tree.describe(points)}")
+            one = trees.describe(self.unflatten(self.center))
+            raise ValueError(f"{name} must be points like {one} along a leading axis, got {trees.describe(points)}")
         return self.flatten(points)
 
     def project(self, x: jax.Array) -> jax.Array:
@@ -87,7 +93,7 @@ class Space:
 
     def resolution(self, x: Any) -> Any:
         """The smallest change worth making to each coordinate of x."""
-        return _tree.epsilon(self.extent) * (abs(x) + 0.01 * self.extent)
+        return trees.epsilon(self.extent) * (abs(x) + 0.01 * self.extent)
 
 
 def host_generator(key: jax.Array) -> np.random.Generator:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mso_jax import domains
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.search.space import Space
 

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from mso_jax import _tree, domains
-from mso_jax._static import tuned_jit
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.functions import BoundFunction
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.minmax.bounds import n_step_sizes
 from mso_jax.minmax.operators import Operator
-from mso_jax.solving.program import BoundFunction
 from mso_jax.solving.solution import Solution
 
 _POWER_STEPS = 30
@@ -74,12 +75,12 @@ def diagnose(
         domain: The problem's constraints, if it has any. rho then accounts for their normal cone.
         samples: Points to draw, before the worst of them are refined.
     """
-    center = _tree.as_floats(solution.value if isinstance(solution, Solution) else solution, "solution")
+    center = trees.as_floats(solution.value if isinstance(solution, Solution) else solution, "solution")
     domains.template(region)
     domains.check(region, center)
     domains.check(domain, center)
-    count = max(_REFINED, min(samples, _SAMPLE_NUMBERS // _tree.size(center)))
-    operator = BoundFunction.of(F, args, "F")
+    count = max(_REFINED, min(samples, _SAMPLE_NUMBERS // trees.size(center)))
+    operator = BoundFunction.of(F, args, "F", center)
     lipschitz, rho, residual, radius = map(float, _estimate(operator, center, region, domain, key, count))
     if not residual <= 1e-3 * lipschitz * radius:
         raise ValueError(
@@ -87,7 +88,7 @@ def diagnose(
             "find it first with solve(F, z0) or find_equilibria."
         )
     # F at the sampled points is known only to about the solution's own error.
-    rho = 0.0 if -math.sqrt(_tree.epsilon(center)) < rho * lipschitz < 0 else rho
+    rho = 0.0 if -math.sqrt(trees.epsilon(center)) < rho * lipschitz < 0 else rho
     convex = all(part is None or part.convex for part in domains.parts(domain))
     methods = _covered(lipschitz, rho, domain is not None) if convex and lipschitz > 0 else {}
     return Diagnosis(lipschitz, rho, residual, convex, methods)
@@ -113,21 +114,21 @@ def _covered(lipschitz: float, rho: float, constrained: bool) -> dict[str, str]:
 
 def _worst_ratio(value: Tree, normal: Tree, offset: Tree) -> jax.Array:
     """The least `<v, offset> / |v|^2` over `v = value + t normal`, t >= 0."""
-    a, b = _tree.dot(value, offset), _tree.dot(normal, offset)
-    c, d, e = _tree.dot(value, value), _tree.dot(value, normal), _tree.dot(normal, normal)
+    a, b = trees.dot(value, offset), trees.dot(normal, offset)
+    c, d, e = trees.dot(value, value), trees.dot(value, normal), trees.dot(normal, normal)
     # (a + b t) / (c + 2 d t + e t^2) is stationary at the roots of a quadratic.
     root = jnp.sqrt(jnp.maximum((a * e) ** 2 + b * e * (b * c - 2 * a * d), 0))
     stationary = jnp.stack(
-        [_tree.divide(-a * e + root, b * e), _tree.divide(-a * e - root, b * e), _tree.divide(-d, e)]
+        [trees.divide(-a * e + root, b * e), trees.divide(-a * e - root, b * e), trees.divide(-d, e)]
     )
 
     def ratio(t: jax.Array) -> jax.Array:
-        v = _tree.add_scaled(value, t, normal)
+        v = trees.add_scaled(value, t, normal)
         # Where v vanishes, at another solution, the ratio is rounding noise.
-        noise = 8 * _tree.epsilon(value) * (jnp.sqrt(c) + t * jnp.sqrt(e))
-        along = _tree.dot(v, offset)
-        along = jnp.where(jnp.abs(along) > noise * _tree.norm(offset), along, 0)
-        return jnp.where(_tree.norm(v) > 100 * noise, along / _tree.dot(v, v), jnp.inf)
+        noise = 8 * trees.epsilon(value) * (jnp.sqrt(c) + t * jnp.sqrt(e))
+        along = trees.dot(v, offset)
+        along = jnp.where(jnp.abs(along) > noise * trees.norm(offset), along, 0)
+        return jnp.where(trees.norm(v) > 100 * noise, along / trees.dot(v, v), jnp.inf)
 
     return jnp.min(jax.vmap(ratio)(jnp.maximum(jnp.append(stationary, 0), 0)))
 
@@ -148,25 +149,25 @@ def _estimate(
 
         def power(_: int, v: jax.Array) -> jax.Array:
             image = forward(v)
-            (v,) = backward(_tree.divide(image, _tree.norm(image)))
-            return _tree.divide(v, _tree.norm(v))
+            (v,) = backward(trees.divide(image, trees.norm(image)))
+            return trees.divide(v, trees.norm(v))
 
-        return _tree.norm(forward(jax.lax.fori_loop(0, _POWER_STEPS, power, direction)))
+        return trees.norm(forward(jax.lax.fori_loop(0, _POWER_STEPS, power, direction)))
 
     def ratio(z: jax.Array) -> jax.Array:
         point = inside(z)
         # The way back to z, less its tangent part, is a normal of the domain at the point.
         outward = jax.tree.map(jnp.subtract, unravel(z), point)
         normal = jax.tree.map(jnp.add, outward, domains.tangent(domain, point, jax.tree.map(jnp.negative, outward)))
-        normal = jax.tree.map(lambda n: jnp.where(_tree.norm(normal) > 1e-3 * radius, n, 0), normal)
+        normal = jax.tree.map(lambda n: jnp.where(trees.norm(normal) > 1e-3 * radius, n, 0), normal)
         offset = jax.tree.map(jnp.subtract, point, center)
-        far_enough = _tree.norm(offset) > 0.01 * radius
+        far_enough = trees.norm(offset) > 0.01 * radius
         found = _worst_ratio(operator.field(point), normal, offset)
         return jnp.where(far_enough & ~jnp.isnan(found), found, jnp.inf)
 
     def ratio_without_normal(z: jax.Array) -> jax.Array:
         value = operator.field(inside(z))
-        return _tree.dot(value, jax.tree.map(jnp.subtract, inside(z), center)) / _tree.dot(value, value)
+        return trees.dot(value, jax.tree.map(jnp.subtract, inside(z), center)) / trees.dot(value, value)
 
     def draw(key: jax.Array) -> jax.Array:
         cube = unravel(jax.random.uniform(key, flat_center.shape, flat_center.dtype))
@@ -174,7 +175,7 @@ def _estimate(
 
     points = jax.vmap(draw)(jax.random.split(sample_key, count))
     middle, spread = points.mean(0), points.std(0)
-    radius = _tree.norm(spread)
+    radius = trees.norm(spread)
     # Stretched samples are projected back, so faces and corners, where extremes lie, are sampled too.
     points = middle + (points - middle) * jnp.linspace(1, 2, count, dtype=points.dtype)[:, None]
     directions = jax.random.normal(direction_key, points.shape, points.dtype)
@@ -186,8 +187,8 @@ def _estimate(
             z, best, length = carry
             downhill = -jnp.nan_to_num(jax.grad(ratio_without_normal)(z))
             noise = jax.random.normal(jax.random.fold_in(key, i), z.shape, z.dtype)
-            direction = jnp.where((i % 4 > 0) & (_tree.norm(downhill) > 0), downhill, noise)
-            trial = z + length * radius * direction / _tree.norm(direction)
+            direction = jnp.where((i % 4 > 0) & (trees.norm(downhill) > 0), downhill, noise)
+            trial = z + length * radius * direction / trees.norm(direction)
             found = ratio(trial)
             better = found < best
             return jnp.where(better, trial, z), jnp.minimum(found, best), length * jnp.where(better, 1.5, 0.85)
@@ -196,5 +197,5 @@ def _estimate(
 
     worst = points[jnp.argsort(jax.vmap(ratio)(points))[:_REFINED]]
     rho = jnp.min(jax.vmap(refine)(worst, jax.random.split(refine_key, _REFINED)))
-    residual = _tree.norm(domains.tangent(domain, center, operator.field(center)))
+    residual = trees.norm(domains.tangent(domain, center, operator.field(center)))
     return lipschitz, rho, residual, radius

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from mso_jax import _tree, domains
-from mso_jax._tree import Tree
-from mso_jax.solving.linear import solve_linear
-from mso_jax.solving.program import Item, SolveProgram, full_precision
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.functions import full_precision
+from mso_jax._core.linear import solve_linear
+from mso_jax._core.trees import Tree
+from mso_jax.solving.program import Item, SolveProgram
 from mso_jax.solving.solution import Solution, Status
 
 
@@ -72,7 +74,7 @@ def _root(evaluate: Callable[..., Any], own: Any, point: Tree, constrained: bool
     if constrained:
         # Any step gives the same root of z - P(z - step F). This one keeps the two terms of one size.
         value, slope = jax.jvp(field, (flat,), (jnp.cos(jnp.arange(flat.size, dtype=flat.dtype)),))
-        rate = _tree.norm(slope) / flat.size**0.5 + _tree.divide(_tree.norm(value), _tree.norm(flat))
+        rate = trees.norm(slope) / flat.size**0.5 + trees.divide(trees.norm(value), trees.norm(flat))
         step = jax.lax.stop_gradient(jnp.where(rate > 0, 0.25 / rate, 1))
 
         def equation(z: jax.Array) -> jax.Array:

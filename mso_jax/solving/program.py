@@ -1,6 +1,5 @@
 """The lane program that drives an optax transformation to a zero of F."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -9,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mso_jax import _tree, domains
-from mso_jax._static import Bundle
-from mso_jax._tree import Tree
+from mso_jax import domains
+from mso_jax._core import trees
+from mso_jax._core.functions import BoundFunction, full_precision
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.minmax.method import Driver, declared_domain, iterate, on_trial
 from mso_jax.solving.solution import History, Solution, Status
@@ -21,53 +21,11 @@ from mso_jax.solving.stopping import RUNNING, Gauge, Watch, code
 _NEAR_ENOUGH = 100
 
 
-def full_precision() -> contextlib.AbstractContextManager[Any]:
-    """Accelerators round matrix products to TF32 or bfloat16 unless the user has chosen otherwise."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")  # type: ignore[attr-defined]
-
-
-def as_arguments(args: Any) -> tuple[Any, ...]:
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as args=(value,), got {type(args).__name__}")
-    return tuple(args)
-
-
 class Item(NamedTuple):
     """One lane's own data."""
 
     start: Tree
     args: dict[int, Any]  # the batched leaves of `args`, by position
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class BoundFunction:
-    """A user's function with its shared arguments."""
-
-    function: Bundle
-    args: Bundle
-
-    @classmethod
-    def of(cls, function: Any, args: Any, name: str) -> "BoundFunction":
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-        return cls(Bundle(function), Bundle(as_arguments(args)))
-
-    def __call__(self, point: Tree, own_args: dict[int, Any] | None = None) -> Any:
-        leaves, structure = jax.tree.flatten(self.args.open())
-        merged = [(own_args or {}).get(position, leaf) for position, leaf in enumerate(leaves)]
-        with full_precision():
-            return self.function.open()(point, *jax.tree.unflatten(structure, merged))
-
-    def field(self, point: Tree, own_args: dict[int, Any] | None = None) -> Tree:
-        """The function's value, checked to be a vector like `point`."""
-        value = self(point, own_args)
-        if _tree.describe(value) != _tree.describe(point):
-            raise ValueError(
-                f"F must return the structure and shapes of z: z is {_tree.describe(point)}, "
-                f"but F(z) is {_tree.describe(value)}"
-            )
-        return _tree.cast_like(value, point)
 
 
 class State(NamedTuple):
@@ -104,8 +62,8 @@ class SolveProgram:
     def init(self, item: Item) -> State:
         domains.check(self.domain(item.start), item.start)
         point = domains.project(self.domain(item.start), item.start)
-        finite = jnp.isfinite(_tree.largest(point))
-        residual = jnp.zeros((), _tree.scalar_dtype(point))
+        finite = jnp.isfinite(trees.largest(point))
+        residual = jnp.zeros((), trees.scalar_dtype(point))
         return State(
             point,
             self.method.init(point),
@@ -131,11 +89,11 @@ class SolveProgram:
         domain, running = self.domain(state.point), self.running(state)
         value = self.operator.field(state.point, item.args)
         tangent = domains.tangent(domain, state.point, value)
-        residual = _tree.norm(tangent)
+        residual = trees.norm(tangent)
         if state.gauge is None:
             tolerance, gauge = jnp.asarray(self.tol, residual.dtype), None
         else:
-            residual = jnp.maximum(residual, _tree.largest(tangent))  # squares of a tiny F underflow
+            residual = jnp.maximum(residual, trees.largest(tangent))  # squares of a tiny F underflow
             tolerance, gauge = state.gauge.measure(state.point, value)
 
         evals = state.evals + running.astype(jnp.int32)
@@ -146,11 +104,11 @@ class SolveProgram:
         point, opt_state = self._advance(state, value, domain, last=evals + 1 >= state.deadline)
         if gauge is not None:
             # A start too good for the method to move needs a nudge, or the slope would stay unknown.
-            unmoved = (evals == 1) & (_tree.largest(optax.tree.sub(point, state.point)) == 0)
-            point = _tree.add_scaled(point, jnp.where(unmoved, 4 * _tree.epsilon(point), 0), point)
+            unmoved = (evals == 1) & (trees.largest(optax.tree.sub(point, state.point)) == 0)
+            point = trees.add_scaled(point, jnp.where(unmoved, 4 * trees.epsilon(point), 0), point)
         point = optax.tree.where(status == RUNNING, domains.project(domain, point), state.point)
         if gauge is not None:
-            gauge = gauge._replace(stride=_tree.norm(optax.tree.sub(point, state.point)))
+            gauge = gauge._replace(stride=trees.norm(optax.tree.sub(point, state.point)))
 
         history = state.history
         if history is not None:
@@ -180,7 +138,7 @@ class SolveProgram:
         return state._replace(watch=watch, deadline=deadline, verdict=jnp.where(give_up, verdict, state.verdict))
 
     def result(self, state: State, item: Item) -> Solution:
-        size = _tree.largest(state.point)
+        size = trees.largest(state.point)
         overflowed = (state.evals > 1) & (jnp.isinf(state.residual) | state.watch.is_far(size))
         failure = jnp.where(overflowed, code(Status.DIVERGED), code(Status.NOT_FINITE))
         status = jnp.where((state.status == code(Status.NOT_FINITE)) | ~jnp.isfinite(size), failure, state.status)

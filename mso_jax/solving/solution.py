@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 
 
 class Status(enum.IntEnum):

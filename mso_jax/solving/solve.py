@@ -10,17 +10,18 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from mso_jax import _tree, domains
-from mso_jax._static import is_eager
-from mso_jax._tree import Tree
+from mso_jax import domains, engine
+from mso_jax._core import trees
+from mso_jax._core.checks import check_between
+from mso_jax._core.functions import BoundFunction, as_arguments
+from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
+from mso_jax.engine.compiling import is_eager
+from mso_jax.engine.rows import as_rows, count_rows, mesh_of
 from mso_jax.minmax.auto_eg import auto_eg
-from mso_jax.minmax.hyperparameters import check_between
 from mso_jax.minmax.operators import Operator
-from mso_jax.solving import engine
 from mso_jax.solving.implicit import with_implicit_gradients
-from mso_jax.solving.program import BoundFunction, Item, SolveProgram, as_arguments
-from mso_jax.solving.rows import as_rows, count_rows, mesh_of
+from mso_jax.solving.program import Item, SolveProgram
 from mso_jax.solving.solution import Solution
 
 DEFAULT_MAX_EVALS = 100_000
@@ -60,7 +61,7 @@ def solve(
     (True, [1.0, 2.0])
     """
     program = _program(F, method, args, domain, tol, max_evals, history)
-    start = _tree.as_floats(z0, "z0")
+    start = trees.as_floats(z0, "z0")
     _check_history(program, start)
     return _solve_one(program, start, is_eager())
 
@@ -124,7 +125,7 @@ def _program(
     elif history:
         raise ValueError("max_evals must be a Python number when history=True, because it sets a shape")
     length = int(max_evals) if history else 0
-    return SolveProgram(BoundFunction.of(F, args, "F"), domain, tol, max_evals, method, length)
+    return SolveProgram(BoundFunction.of(F, args, "F", None), domain, tol, max_evals, method, length)
 
 
 def _check_history(program: SolveProgram, starts: Tree) -> None:

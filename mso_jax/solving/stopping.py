@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 from mso_jax.solving.solution import Status
 
 RUNNING = -1
@@ -26,7 +26,7 @@ def code(status: int) -> np.int32:
 
 def relative_accuracy(point: Tree) -> float:
     """The accuracy that `tol=None` asks for: about 1e-6 in float32, and 1e-10 in float64."""
-    return max(8 * _tree.epsilon(point), 1e-10)
+    return max(8 * trees.epsilon(point), 1e-10)
 
 
 class Gauge(NamedTuple):
@@ -42,16 +42,16 @@ class Gauge(NamedTuple):
 
     @classmethod
     def at(cls, start: Tree) -> "Gauge":
-        size = _tree.norm(start)
+        size = trees.norm(start)
         zero = jnp.zeros_like(size)
         return cls(optax.tree.zeros_like(start), zero, _ZERO * size, zero)
 
     def measure(self, point: Tree, value: Tree) -> tuple[jax.Array, "Gauge"]:
         """The tolerance at this point, and the gauge after seeing it."""
-        size = jnp.maximum(_tree.norm(point), self.floor)
-        change = _tree.norm(optax.tree.sub(value, self.previous_value))
+        size = jnp.maximum(trees.norm(point), self.floor)
+        change = trees.norm(optax.tree.sub(value, self.previous_value))
         # Under constraints, rounding in the part of F that they absorb remains in the residual.
-        scale = change * _tree.divide(size, self.stride) + _tree.norm(value)
+        scale = change * trees.divide(size, self.stride) + trees.norm(value)
         local = (self.stride > 0) & (self.stride <= _LOCAL * size) & jnp.isfinite(scale)
         tolerance = jnp.where(local, relative_accuracy(point) * scale, self.tolerance)
         return jnp.where(local, tolerance, 0), self._replace(previous_value=value, tolerance=tolerance)
@@ -69,7 +69,7 @@ class Watch(NamedTuple):
 
     @classmethod
     def at(cls, start: Tree) -> "Watch":
-        size = _tree.norm(start)
+        size = trees.norm(start)
         return cls(start, size, jnp.full_like(size, jnp.inf), jnp.zeros_like(size), jnp.int32(0), jnp.array(False))
 
     def is_far(self, size: jax.Array) -> jax.Array:
@@ -77,13 +77,13 @@ class Watch(NamedTuple):
 
     def sample(self, anchor: Tree, point: Tree, residual: jax.Array, evals: jax.Array) -> tuple[jax.Array, "Watch"]:
         """The reason to give up, or RUNNING, and the record after this sample."""
-        size = _tree.norm(anchor)
+        size = trees.norm(anchor)
         # Near z = 0 the rounding in F comes from its terms, which the start's size stands in for.
-        grain = _tree.epsilon(anchor) * jnp.maximum(size, jnp.minimum(self.start_size, 1))
-        moved = _tree.norm(optax.tree.sub(anchor, self.reference))
+        grain = trees.epsilon(anchor) * jnp.maximum(size, jnp.minimum(self.start_size, 1))
+        moved = trees.norm(optax.tree.sub(anchor, self.reference))
         changed = (moved > 32 * grain) | (residual < self.lowest) | (residual > self.highest)
         quiet_since = jnp.where(changed, evals, self.quiet_since)
-        away = _tree.norm(optax.tree.sub(point, anchor)) > grain / math.sqrt(_tree.epsilon(anchor))
+        away = trees.norm(optax.tree.sub(point, anchor)) > grain / math.sqrt(trees.epsilon(anchor))
         explores = ~changed & (self.explores | away)
 
         stuck = evals - quiet_since > _PATIENCE + evals // 8

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mso_jax._extras import require
+from mso_jax._core.extras import require
 
 _ORIENTATION = 0x0112
 

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from mso_jax._extras import require
+from mso_jax._core.extras import require
 from mso_jax.learned.network import Statistic
 
 # The blocks in each stage, and how many times wider than its inside a block's output is.

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mso_jax._static import tuned_jit
 from mso_jax.apps.detection import images
 from mso_jax.apps.detection.boxes import corners, from_corners
 from mso_jax.apps.detection.datasets import Dataset
@@ -24,6 +23,7 @@ from mso_jax.apps.detection.family import (
     detection_family,
 )
 from mso_jax.apps.detection.resnet import LAYOUTS, Weights, pretrained
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.learned.training import train, train_gol
 
 _VIEWS = 1600  # a small data set is enlarged to about this many by flips and crops

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from mso_jax._core.checks import check_between
 from mso_jax.apps.symmetry import proposals
 from mso_jax.apps.symmetry.family import shipped_operator, task_of
 from mso_jax.apps.symmetry.proposals import through_centroid
 from mso_jax.apps.symmetry.shape import Shape, spread_directions
 from mso_jax.apps.symmetry.verify import Judge, distinct
-from mso_jax.minmax.hyperparameters import check_between
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator

@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from mso_jax._extras import require
+from mso_jax._core.extras import require
 
 MAX_FILE_BYTES = 1024**3
 SUFFIXES = (".stl", ".obj", ".ply", ".off", ".glb", ".gltf", ".xyz")

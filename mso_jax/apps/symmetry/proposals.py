@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from mso_jax._static import tuned_jit
+from mso_jax import engine
+from mso_jax._core.functions import BoundFunction
 from mso_jax.apps.symmetry.family import Task, as_row, distance, misfit, symmetry_family
 from mso_jax.apps.symmetry.shape import spread_directions
 from mso_jax.apps.symmetry.verify import distinct
+from mso_jax.engine.compiling import tuned_jit
 from mso_jax.search.descent import Descent
 from mso_jax.search.local import Start
-from mso_jax.solving import engine
-from mso_jax.solving.program import BoundFunction
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator
@@ -29,7 +29,8 @@ def through_centroid(normals: np.ndarray) -> np.ndarray:
 
 def by_descent(task: Task) -> np.ndarray:
     starts = through_centroid(spread_directions(STARTS)).astype("f4")
-    descent = Descent(BoundFunction.of(misfit, (task,), "f"), symmetry_family().space)
+    space = symmetry_family().space
+    descent = Descent(BoundFunction.of(misfit, (task,), "f", space.example), space)
     limits, strides = np.full(STARTS, _DESCENT_STEPS, np.int32), np.full(STARTS, 0.02, "f4")
     return np.asarray(engine.run(descent, Start(starts, limits, strides)).point)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from mso_jax._extras import require
+from mso_jax._core.extras import require
 from mso_jax.apps.inputs import finite_array
 
 MAX_ELEMENTS = 10_000_000

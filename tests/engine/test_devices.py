@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 
 import mso_jax as mso
+from mso_jax import engine
 from mso_jax.apps import cuts, sparse, symmetry
+from mso_jax.engine import plan
 from mso_jax.learned import training, update
-from mso_jax.solving import engine, plan
 from tests.helpers import METHODS, assert_portable, build
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 
 
 def launch(folder, *arguments, devices):

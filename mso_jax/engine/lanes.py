@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import jax
 from jax.extend import core
 
-from mso_jax._tree import Tree
-from mso_jax.solving import kernel, scalarize
-from mso_jax.solving.plan import Job, plan_for
-from mso_jax.solving.shield import with_fenced_sums, with_inline_lapack
+from mso_jax._core.trees import Tree
+from mso_jax.engine.cpu import kernel, scalarize
+from mso_jax.engine.cpu.lapack import with_inline_lapack
+from mso_jax.engine.plan import Job, plan_for
 
 Columns = list[Any]
 """The leaves of a tree, each with a leading lane axis; a small leaf may be one column per element."""
@@ -77,7 +77,7 @@ class Lanes:
                 for column in (value.grid.flat if split_outputs and scalarize.is_small(aval) else [value.whole])
             ]
 
-        one_lane = on_scalars if self.plan.on_scalars else core.jaxpr_as_fun(with_fenced_sums(traced))
+        one_lane = on_scalars if self.plan.on_scalars else core.jaxpr_as_fun(traced)
         block = one_lane if self.plan.width == 1 else jax.vmap(one_lane, axis_size=self.plan.width)
         block = with_inline_lapack(block, traced)
         return lambda *groups: list(block(*(column for group in groups for column in group)))

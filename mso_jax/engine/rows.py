@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from mso_jax import _tree
-from mso_jax._tree import Tree
-from mso_jax.solving.plan import block_bytes
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine.plan import block_bytes
 
 
 def count_rows(rows: Tree) -> int:
@@ -20,13 +20,13 @@ def checked_rows(rows: Tree, name: str) -> Tree:
     """The same arrays, if they share one non-empty leading axis."""
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(rows)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
-        raise ValueError(f"{name} must have one non-empty leading axis, got {_tree.describe(rows)}")
+        raise ValueError(f"{name} must have one non-empty leading axis, got {trees.describe(rows)}")
     return rows
 
 
 def as_rows(tree: Tree, name: str) -> Tree:
     """A user's batch of points, as float arrays with one leading axis."""
-    return checked_rows(_tree.as_floats(tree, name), name)
+    return checked_rows(trees.as_floats(tree, name), name)
 
 
 def _pad_rows(rows: Tree, multiple: int) -> Tree:

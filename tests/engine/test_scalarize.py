@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mso_jax as mso
-from mso_jax.solving import scalarize
+from mso_jax.engine.cpu import scalarize
 
 FUNCTIONS = {
     "elementwise": lambda x: jnp.where(x > 0, jnp.tanh(x) ** 3, jax.nn.softplus(x)).clip(-1, 0.5) / 2,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from mso_jax import _tree
+from mso_jax._core import trees
 
 _MAX_ROTATED = 3
 _MAX_DENSE = 2048
@@ -23,7 +23,7 @@ def solve_dense(matrix: jax.Array, target: jax.Array) -> jax.Array:
     rows = list(jnp.column_stack([matrix, target]))
     for i, j in itertools.combinations(range(size), 2):
         length = jnp.maximum(jnp.abs(rows[i][i]), jnp.abs(rows[j][i]))  # the scale of a row is free
-        cos, sin = jnp.where(length > 0, rows[i][i] / length, 1), _tree.divide(rows[j][i], length)
+        cos, sin = jnp.where(length > 0, rows[i][i] / length, 1), trees.divide(rows[j][i], length)
         rows[i], rows[j] = cos * rows[i] + sin * rows[j], cos * rows[j] - sin * rows[i]
     unknowns: dict[int, jax.Array] = {}
     for i in reversed(range(size)):
@@ -37,15 +37,15 @@ def solve_linear(apply: LinearMap, target: jax.Array) -> jax.Array:
 
 
 def _solve(apply: LinearMap, target: jax.Array) -> jax.Array:
-    accuracy = _tree.epsilon(target) ** 0.5
+    accuracy = trees.epsilon(target) ** 0.5
     if target.size <= _MAX_DENSE:
         return jnp.linalg.solve(jax.vmap(apply, out_axes=1)(jnp.eye(target.size, dtype=target.dtype)), target)
     # GMRES has absolute thresholds inside, so give it a right-hand side and an operator of size 1.
-    length = _tree.norm(target)
-    direction = _tree.divide(target, length)
-    gain = _tree.norm(apply(direction))
+    length = trees.norm(target)
+    direction = trees.divide(target, length)
+    gain = trees.norm(apply(direction))
     unit, _ = jax.scipy.sparse.linalg.gmres(
-        lambda x: _tree.divide(apply(x), gain), direction, tol=accuracy**1.5, restart=_KRYLOV_VECTORS, maxiter=500
+        lambda x: trees.divide(apply(x), gain), direction, tol=accuracy**1.5, restart=_KRYLOV_VECTORS, maxiter=500
     )
-    answer = unit * _tree.divide(length, gain)
-    return jnp.where(_tree.norm(apply(answer) - target) <= accuracy * length, answer, jnp.nan)
+    answer = unit * trees.divide(length, gain)
+    return jnp.where(trees.norm(apply(answer) - target) <= accuracy * length, answer, jnp.nan)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from mso_jax._tree import Tree
+from mso_jax._core.trees import Tree
 
 
 def one_kernel(function: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from mso_jax import _tree
-from mso_jax._static import is_eager, tuned_jit
-from mso_jax._tree import Tree
-from mso_jax.solving import loops
-from mso_jax.solving.lanes import Columns, LaneProgram, Lanes
-from mso_jax.solving.plan import Job
-from mso_jax.solving.rows import count_rows, shard_rows
-from mso_jax.solving.threads import threaded, usable_threads
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine import loops
+from mso_jax.engine.compiling import is_eager, tuned_jit
+from mso_jax.engine.cpu.threads import threaded, usable_threads
+from mso_jax.engine.lanes import Columns, LaneProgram, Lanes
+from mso_jax.engine.plan import Job
+from mso_jax.engine.rows import count_rows, shard_rows
 
 # Below this many numbers a thread, starting threads costs more than it gains.
 _NUMBERS_PER_THREAD, _CHEAP_NUMBERS_PER_THREAD = 512, 8192
@@ -57,8 +57,8 @@ def _run_share(program: LaneProgram, items: Tree, share: Any, earlier: Progress 
     return jax.tree.unflatten(jax.tree.structure(lanes.outputs), results), paused
 
 
-_in_one_call = tuned_jit(_run_share, safe_sums=True, static_argnums=4)
-_on_threads = threaded(_run_share, safe_sums=True)
+_in_one_call = tuned_jit(_run_share, static_argnums=4)
+_on_threads = threaded(_run_share)
 
 
 def _run_shares(program: LaneProgram, items: Tree, earlier: list[Any], job: Job) -> list[Progress]:
@@ -78,7 +78,7 @@ def _collect(shares: list[Tree], count: int) -> Tree:
     return jax.tree.map(leaf, *shares)
 
 
-@functools.partial(tuned_jit, safe_sums=True, static_argnums=(2, 3))
+@functools.partial(tuned_jit, static_argnums=(2, 3))
 def _run_on_mesh(program: LaneProgram, items: Tree, mesh: Mesh, job: Job) -> Tree:
     return shard_rows(lambda shared, rows: _run_share(shared, rows, 0, None, job)[0], mesh, program, items)
 
@@ -106,7 +106,7 @@ def run(
         return _run_on_mesh(program, items, mesh, Job(together))
     count = count_rows(items)
     least = _CHEAP_NUMBERS_PER_THREAD if cheap else _NUMBERS_PER_THREAD
-    threads = usable_threads(min(count // 2, _tree.size(items) // least))
+    threads = usable_threads(min(count // 2, trees.size(items) // least))
     job = Job(together, threads, may_pause=narrowing and not together and is_eager())
     progress: list[Any] = [None] * job.shares
     while True:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from mso_jax._static import cpu_options, is_eager, on_cpu
+from mso_jax.engine.compiling import cpu_options, is_eager, on_cpu
 
 # With a thread on each core already, splitting a kernel across threads only adds waiting.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
@@ -35,9 +35,9 @@ class _Executable:
     call: Any
 
 
-def threaded(function: Callable[..., Any], safe_sums: bool = False) -> Callable[[Any, Sequence[Any]], list[Any]]:
+def threaded(function: Callable[..., Any]) -> Callable[[Any, Sequence[Any]], list[Any]]:
     """Maps `(static, calls)` to `[function(*call, static) for call in calls]`, for calls of the same shapes."""
-    options = cpu_options(safe_sums) | _ONE_THREAD
+    options = cpu_options() | _ONE_THREAD
     jitted = jax.jit(lambda call, static: function(*call, static), static_argnums=1, compiler_options=options)
 
     # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.

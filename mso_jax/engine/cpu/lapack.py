@@ -1,17 +1,17 @@
-"""Works around two faults of the CPU backend in jaxlib 0.10, by rewriting traced programs."""
+"""Keeps batched factorisations from deadlocking jaxlib's CPU backend, by rewriting traced programs."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import jaxlib
 from jax.extend import core
 
-from mso_jax._static import FUSES_SUMS_WRONGLY, LAPACK_CAN_DEADLOCK, on_cpu
-from mso_jax.solving.scalarize import bind
+from mso_jax.engine.compiling import on_cpu
+from mso_jax.engine.cpu.scalarize import bind
 
-_FUSED = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_window_sum", "dot_general"})
+_CAN_DEADLOCK = jaxlib.__version__.startswith(("0.10.", "0.11.0", "0.11.1"))
 _LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve
     tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
@@ -37,28 +37,6 @@ def _rewritten(program: Any, names: frozenset[str], replace: Callable[[core.Jaxp
     return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 
 
-def _opaque_identity(x: jax.Array) -> jax.Array:
-    layout = jnp.finfo(x.dtype)
-    return jax.lax.reduce_precision(x, layout.nexp, layout.nmant)
-
-
-def _fence(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-    result: Any = eqn.outvars[0]
-    if isinstance(result, core.DropVar) or not jnp.issubdtype(result.aval.dtype, jnp.floating):
-        return [eqn]
-    raw, (identity,) = core.Var(result.aval), jax.make_jaxpr(_opaque_identity)(result.aval).eqns
-    return [eqn.replace(outvars=[raw]), identity.replace(invars=[raw], outvars=[result])]
-
-
-def with_fenced_sums(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """The same program, with each reduction and product followed by an identity that no fusion crosses.
-
-    jaxlib 0.10.2 fuses a reduction with neighbouring arithmetic, and tiles some such fusions wrongly once an
-    array passes about 128 KiB (jax-ml/jax#39103). Only an outermost `jit` can switch the fusion off.
-    """
-    return _rewritten(program, _FUSED, _fence) if FUSES_SUMS_WRONGLY else program
-
-
 def _in_small_batches(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
     avals: list[Any] = [var.aval for var in eqn.invars]
     matrix = max((aval.shape for aval in avals), key=len)
@@ -82,7 +60,7 @@ def with_inline_lapack(function: Callable[..., Any], one_row: core.ClosedJaxpr |
     jaxlib hands a large batch to its thread pool and waits, even from inside that pool, so as many such calls as
     there are cores wait for ever. Giving the program that `function` maps, `one_row`, can save a trace.
     """
-    if not (LAPACK_CAN_DEADLOCK and on_cpu()) or (one_row is not None and not _uses(one_row.jaxpr, _LAPACK)):
+    if not (_CAN_DEADLOCK and on_cpu()) or (one_row is not None and not _uses(one_row.jaxpr, _LAPACK)):
         return function
 
     def call(*args: Any) -> Any:

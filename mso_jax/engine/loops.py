@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mso_jax.solving.lanes import Columns, Lanes
+from mso_jax.engine.lanes import Columns, Lanes
 
 Fetch = Callable[[Any], Columns]
 """Gives the items at some positions."""

@@ -9,8 +9,8 @@ import pytest
 
 import mso_jax as mso
 from benchmarks.plain_jax import nested_mdeg
-from mso_jax import Status
-from mso_jax.solving import engine, threads
+from mso_jax import Status, engine
+from mso_jax.engine.cpu import threads
 from tests.helpers import METHODS, build, rotation
 
 FORSAKEN = mso.problems.forsaken()
@@ -204,8 +204,8 @@ def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):
     """Each start moves 1 a step from its own whole number to 0, so its count and its end are known."""
     distances = np.random.default_rng(0).integers(1, 20, count)
     distances[::97], distances[::1000], distances[-1] = 4000, 90_000, 30_000
-    widths, run_shares = [], engine._run_shares
-    monkeypatch.setattr(engine, "_run_shares", lambda *call: widths.append(call[-1].width) or run_shares(*call))
+    widths, run_shares = [], engine.running._run_shares
+    monkeypatch.setattr(engine.running, "_run_shares", lambda *call: widths.append(call[-1].width) or run_shares(*call))
     F = lambda z, label: jnp.sign(z - label)
     labels = np.arange(count, dtype="f4")
     starts = np.repeat((labels + distances)[:, None], size, axis=1)

@@ -31,6 +31,11 @@ def size(tree: Tree) -> int:
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
+def row_like(rows: Tree) -> Tree:
+    """The shapes and dtypes of one row along the leading axis."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+
+
 def total(terms: Tree) -> jax.Array:
     """The sum of a tree's leaves."""
     leaves = jax.tree.leaves(terms)

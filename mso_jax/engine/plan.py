@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from mso_jax import _tree
-from mso_jax._static import on_cpu
-from mso_jax._tree import Tree
-from mso_jax.solving import scalarize
+from mso_jax._core import trees
+from mso_jax._core.trees import Tree
+from mso_jax.engine.compiling import on_cpu
+from mso_jax.engine.cpu import scalarize
 
 
 class Job(NamedTuple):
@@ -74,7 +74,7 @@ def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool,
 
 def plan_for(count: int, state: Tree, step: core.ClosedJaxpr, plain: bool, job: Job) -> Plan:
     """The plan for `count` items. `plain` says that the whole program is arithmetic on small arrays."""
-    scalars, lane_bytes = _tree.size(state), _bytes(state)
+    scalars, lane_bytes = trees.size(state), _bytes(state)
     # Each scalar costs compile time, which only a large batch repays, and a caller's `jit` later still.
     most = min(_MAX_SCALARS, 32 + count // 256)
     if not job.may_pause:

@@ -1,0 +1,1 @@
+"""What every layer uses: tree maths, argument checks, users' functions and small linear algebra."""

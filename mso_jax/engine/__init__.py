@@ -1,0 +1,5 @@
+"""Runs lane programs: blocks, refills and sharding. It knows nothing of solving or searching."""
+
+from mso_jax.engine.running import run
+
+__all__ = ["run"]
