@@ -253,10 +253,10 @@ def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
     script = f"""
 import jax, mso_jax as mso
 from mso_jax.learned import training
-from tests.test_learned import WELLS
+from tests.learned.test_learned import WELLS
 training._CHECKPOINT_SECONDS = training._CHUNK_SECONDS = 0  # it spends most of its time saving
 mso.train_prox(WELLS, jax.random.key(0), checkpoint={str(path)!r}, **{options})"""
-    with subprocess.Popen([sys.executable, "-c", script], cwd=pathlib.Path(__file__).parents[1]) as child:
+    with subprocess.Popen([sys.executable, "-c", script], cwd=pathlib.Path(__file__).parents[2]) as child:
         while child.poll() is None and not (path.exists() and any(tmp_path.glob(".*.partial"))):
             time.sleep(0.001)
         child.kill()
