@@ -1,10 +1,48 @@
 """What a search returns."""
 
 import dataclasses
+import enum
+from typing import Any
 
+import jax
 import numpy as np
 
 from mso_jax._core.trees import Tree
+
+_ROWS_SHOWN, _NUMBERS_SHOWN = 10, 6
+
+
+class Ending(enum.IntEnum):
+    """Why a search stopped."""
+
+    COMPLETE = 0
+    BUDGET = 1
+    TIME_LIMIT = 2
+    INTERRUPTED = 3
+    UNRESOLVED = 4
+    EMPTY = 5
+    FULL = 6
+
+
+_EXPLANATIONS = {
+    Ending.COMPLETE: "new ones stopped appearing",
+    Ending.BUDGET: "the budget ran out, so there may be more",
+    Ending.TIME_LIMIT: "the time ran out, so there may be more",
+    Ending.INTERRUPTED: "it was interrupted, so there may be more",
+    Ending.UNRESOLVED: "some starts stalled, so there may be more; float64 or a tighter domain may help",
+    Ending.EMPTY: "no start reached one, which does not show that there is none",
+    Ending.FULL: "there are more than size= has room for",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """What a search spent, and why it stopped."""
+
+    starts: Any
+    evals: Any
+    ending: Any  # an `Ending`, or an array of their numbers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
