@@ -45,46 +45,98 @@ class Effort:
     ending: Any  # an `Ending`, or an array of their numbers
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Found:
-    """Distinct solutions, best first, in NumPy arrays with a leading axis of solutions.
+    """Distinct solutions, best first, along a leading axis. It prints as a short table.
+
+    The arrays are NumPy's. With `size=` they are JAX's and have that many rows, NaN or False past `count`, and
+    with `args_axes=` every attribute has an axis of tasks in front.
 
     Attributes:
         points: The solutions, in the structure of the domain.
         isolated: False for points that stand for a continuum of solutions.
         shares: The share of starts that reached each.
-        starts: How many starts were run.
-        evals: Evaluations used; a gradient or a Hessian-vector product counts as one more.
-        complete: True if new solutions stopped appearing, and False if the budget ran out first.
+        effort: Holds `starts`, `evals`, and the `ending` that `message` explains.
     """
 
     points: Tree
-    isolated: np.ndarray
-    shares: np.ndarray
-    starts: int
-    evals: int
-    complete: bool
+    isolated: Any
+    shares: Any
+    effort: Effort
+
+    @property
+    def count(self) -> Any:
+        """How many solutions there are."""
+        count = (self.shares == self.shares).sum(axis=-1)  # NaN is unequal to itself
+        return int(count) if isinstance(count, np.generic) else count
+
+    @property
+    def starts(self) -> Any:
+        """How many starts were run."""
+        return self.effort.starts
+
+    @property
+    def evals(self) -> Any:
+        """Evaluations used; a gradient or a Jacobian-vector product counts as one more."""
+        return self.effort.evals
+
+    @property
+    def complete(self) -> Any:
+        """Whether solutions were found, new ones stopped appearing, and no start stalled on its way to one."""
+        return self.effort.ending == Ending.COMPLETE.value
 
     def __len__(self) -> int:
-        return len(self.isolated)
+        if np.ndim(self.count):
+            raise TypeError("a search over many tasks has no single length; read count")
+        return int(self.count)
 
     @property
     def message(self) -> str:
         """How the search ended."""
-        ending = "new ones stopped appearing" if self.complete else "the budget ran out, so there may be more"
-        return f"{len(self)} found from {self.starts} starts and {self.evals} evaluations; {ending}."
+        starts, evals, endings = (np.asarray(x) for x in (self.starts, self.evals, self.effort.ending))
+        spent = f"{np.sum(self.count)} found from {starts.sum()} starts and {int(evals.sum(dtype=float))} evaluations"
+        if not endings.ndim:
+            return f"{spent}; {_EXPLANATIONS[Ending(int(endings))]}."
+        kinds = zip(*np.unique(endings, return_counts=True))
+        reasons = "; ".join(f"in {tasks}, {_EXPLANATIONS[Ending(int(kind))]}" for kind, tasks in kinds)
+        return f"{spent} in {endings.size} tasks; {reasons}."
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not isinstance(self.shares, np.ndarray | jax.Array) or isinstance(self.shares, jax.core.Tracer):
+            return f"{name}(shares={self.shares}, ...)"
+        if self.shares.ndim > 1 or not len(self):
+            return f"{name}: {self.message}"
+        more = [f"... and {len(self) - _ROWS_SHOWN} more"] if len(self) > _ROWS_SHOWN else []
+        return "\n".join([f"{name}: {self.message}", *self._table(min(len(self), _ROWS_SHOWN)), *more])
+
+    def _table(self, rows: int) -> list[str]:
+        own = [field.name for field in dataclasses.fields(self)[len(dataclasses.fields(Found)) :]]
+        columns = {name: map(_cell, np.asarray(getattr(self, name))[:rows]) for name in (*own, "isolated", "shares")}
+        points = np.hstack([np.asarray(leaf)[:rows].reshape(rows, -1) for leaf in jax.tree.leaves(self.points)])
+        rest = " ..." if points.shape[1] > _NUMBERS_SHOWN else ""
+        cells = [[name, *column] for name, column in columns.items()]
+        cells.append(["points", *(" ".join(map(_cell, point[:_NUMBERS_SHOWN])) + rest for point in points)])
+        widths = [max(map(len, column)) for column in cells]
+        return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in zip(*cells)]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+def _cell(value: np.generic) -> str:
+    return str(value) if value.dtype == bool else f"{value:.6g}"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Minima(Found):
     """A `Found` with `values`, the objective at each point."""
 
-    values: np.ndarray
+    values: Any
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Equilibria(Found):
     """A `Found` with `residuals`, as in `solve`, and `is_nash`: whether no player gains by a small move."""
 
-    residuals: np.ndarray
-    is_nash: np.ndarray
+    residuals: Any
+    is_nash: Any
