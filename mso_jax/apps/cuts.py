@@ -10,18 +10,16 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mso_jax import engine
-from mso_jax._core.checks import check_between
-from mso_jax._core.functions import BoundFunction, full_precision
+from mso_jax._core.functions import full_precision
 from mso_jax.apps.inputs import finite_array
 from mso_jax.domains import Sphere
 from mso_jax.engine.lanes import LaneProgram
 from mso_jax.engine.rows import to_host
 from mso_jax.learned.family import Family
-from mso_jax.search.descent import Descent
-from mso_jax.search.found import Minima
-from mso_jax.search.local import Start
+from mso_jax.search.driver import Budget, Report, drive, starts_per_round
+from mso_jax.search.found import Effort, Ending, Minima
+from mso_jax.search.local.descent import descend
 from mso_jax.search.merging import distinct_rows
-from mso_jax.search.multistart import Patience
 from mso_jax.search.space import Space, host_generator
 
 MAX_VERTICES = 10_000
@@ -127,12 +125,17 @@ def max_cut(weights: ArrayLike, key: jax.Array, *, max_starts: int | None = None
     (matrix, tie), random = _checked(weights), host_generator(key)
     if max_starts is None and len(matrix) <= _MAX_ENUMERATED:
         cuts, tried = _enumerated(matrix, tie), 2 ** (len(matrix) - 1)
-        hits, effort = np.ones(len(cuts)), {"starts": tried, "evals": tried, "complete": True}
+        hits, effort = np.ones(len(cuts)), Effort(tried, tried, Ending.COMPLETE)
     else:
-        cuts, hits, effort = _searched(matrix, tie, random, max_starts, mesh)
+        budget = Budget(max_starts=max(2**27 // max(matrix.size, 2**11), 512) if max_starts is None else max_starts)
+        search = _CutSearch(matrix, tie, random, budget, mesh)
+        effort = drive(search, budget, patience=int(np.clip(2**24 // matrix.size, 4 * _ROUND, 1536)))
+        cuts, hits = search.cuts, search.hits
     order = np.lexsort(-cuts.T[::-1])
-    cuts, shares = cuts[order].astype(int), hits[order] / effort["starts"]
-    return Minima(points=cuts, values=_weight(cuts, matrix), isolated=np.ones(len(cuts), bool), shares=shares, **effort)  # type: ignore[arg-type]
+    cuts, shares = cuts[order].astype(int), hits[order] / effort.starts
+    return Minima(
+        points=cuts, values=_weight(cuts, matrix), isolated=np.ones(len(cuts), bool), shares=shares, effort=effort
+    )
 
 
 def _weight(cuts: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -151,52 +154,66 @@ def _enumerated(matrix: np.ndarray, tie: float) -> np.ndarray:
     return np.hstack([left[row], right[column]])
 
 
-def _searched(
-    matrix: np.ndarray, tie: float, random: np.random.Generator, max_starts: int | None, mesh: Mesh | None
-) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
-    """The best cuts that the relaxation reaches, how often it reached each, and what that took."""
-    size, dtype = len(matrix), jnp.result_type(float)
-    count, budget = _ROUND, max(2**27 // max(size**2, 2**11), 512) if max_starts is None else max_starts
-    check_between("max_starts", budget, low=0)
-    scaled = jnp.asarray(matrix / (np.abs(matrix).max() or 1), dtype)
-    space = Space.of(Sphere((size, 2)))
-    descent = Descent(BoundFunction.of(relaxed_cut, (scaled,), "f", space.example), space)
-    rounding = _Rounding(scaled, 64 * jnp.finfo(dtype).eps * jnp.abs(scaled).max(axis=1))
+class _Starts(NamedTuple):
+    vectors: np.ndarray
+    steps: np.ndarray  # of descent on the relaxation
+    fresh: np.ndarray  # whether it is random, and not near a best cut
 
-    cuts, values, hits = np.ones((0, size), np.int8), np.zeros(0), np.zeros(0)
-    patience, evals, arrivals, over = Patience(int(np.clip(2**24 // size**2, 4 * count, 1536))), 0, 0, False
-    while not over and patience.starts < budget:
-        starts, fresh = _starts(random, count, cuts, dtype)
-        relaxed = to_host(engine.run(descent, starts, mesh=mesh))
-        lines = (np.pi / 16 * (np.arange(16) + random.random((count, 1)))).astype(dtype)
-        lines = np.where(starts.max_steps[:, None] > 1, lines, lines[:, :1])
-        found = to_host(engine.run(rounding, (relaxed.point.reshape(count, size, 2), lines), mesh=mesh))
-        known, best = len(cuts), values.max(initial=-np.inf)
-        cuts, hits = np.vstack([cuts, found]), np.append(hits, np.ones(count))
-        values = np.append(values, _weight(found, matrix))
-        tied = np.flatnonzero(values >= values.max() - tie)
-        arrivals = (arrivals if values.max() <= best + tie else 0) + int(fresh[tied[tied >= known] - known].sum())
+
+class _CutSearch:
+    """The driver's strategy. It keeps the best cuts that the relaxation has reached, and how often it reached each."""
+
+    def __init__(
+        self, matrix: np.ndarray, tie: float, random: np.random.Generator, budget: Budget, mesh: Mesh | None
+    ) -> None:
+        self._matrix, self._tie, self._random, self._budget, self._mesh = matrix, tie, random, budget, mesh
+        self._scaled = jnp.asarray(matrix / (np.abs(matrix).max() or 1), float)
+        self._rounding = _Rounding(
+            self._scaled, 64 * jnp.finfo(self._scaled.dtype).eps * jnp.abs(self._scaled).max(axis=1)
+        )
+        self.cuts, self.hits = np.ones((0, len(matrix)), np.int8), np.zeros(0)
+        self._values, self._arrivals = np.zeros(0), 0
+
+    def round_size(self) -> int:
+        return starts_per_round(_ROUND, 32 * len(self._matrix))
+
+    def propose(self, count: int) -> _Starts:
+        random, best, size = self._random, self.cuts, len(self._matrix)
+        angles = random.uniform(0, 2 * np.pi, (count, size))
+        fresh = (random.random(count) < 0.5) | (not len(best))
+        if len(best):
+            sides, spread = best[random.integers(len(best), size=count)] < 0, random.uniform(0.1, 0.6, (count, 1))
+            angles = np.where(fresh[:, None], angles, np.pi * sides + spread * (angles - np.pi))
+        # The relaxation favours some of several tied cuts, so on a small graph half the starts skip it.
+        skips = random.random(count) < min(0.5, 16 / size)
+        vectors = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(count, -1)
+        return _Starts(
+            vectors.astype(self._scaled.dtype), np.where(skips, 1, np.clip(size // 4, *_RELAXATION_STEPS)), fresh
+        )
+
+    def run(self, starts: _Starts) -> np.ndarray:
+        count, size = len(starts.steps), len(self._matrix)
+        space = Space.of(Sphere((size, 2)))
+        relaxed = descend(relaxed_cut, (self._scaled,), space, starts.vectors, starts.steps, 0.1, self._mesh)
+        self._budget.evals += 2 * int(relaxed.steps.sum())
+        lines = (np.pi / 16 * (np.arange(16) + self._random.random((count, 1)))).astype(self._scaled.dtype)
+        lines = np.where(starts.steps[:, None] > 1, lines, lines[:, :1])
+        return to_host(engine.run(self._rounding, (relaxed.point.reshape(count, size, 2), lines), mesh=self._mesh))
+
+    def absorb(self, starts: _Starts, ends: np.ndarray) -> Report:
+        known, best = len(self.cuts), self._values.max(initial=-np.inf)
+        cuts, hits = np.vstack([self.cuts, ends]), np.append(self.hits, np.ones(len(ends)))
+        values = np.append(self._values, _weight(ends, self._matrix))
+        tied, better = np.flatnonzero(values >= values.max() - self._tie), values.max() > best + self._tie
+        self._arrivals = (0 if better else self._arrivals) + int(starts.fresh[tied[tied >= known] - known].sum())
         first, kind = distinct_rows(cuts[tied])
         kept = tied[first[:MAX_CUTS]]
-        cuts, values, hits = cuts[kept], values[kept], np.bincount(kind, hits[tied])[:MAX_CUTS].astype(float)
-        patience.record(count, values.max() > best + tie or len(first) > known)
-        evals, over = evals + 2 * int(relaxed.steps.sum()), patience.over or arrivals >= _SURE * len(cuts)
-    return cuts, hits, {"starts": patience.starts, "evals": evals, "complete": over}
-
-
-def _starts(random: np.random.Generator, count: int, best: np.ndarray, dtype: Any) -> tuple[Start, np.ndarray]:
-    """Starts for the relaxation, and which of them are random and not near a best cut."""
-    size = best.shape[1]
-    angles = random.uniform(0, 2 * np.pi, (count, size))
-    fresh = (random.random(count) < 0.5) | (not len(best))
-    if len(best):
-        sides, spread = best[random.integers(len(best), size=count)] < 0, random.uniform(0.1, 0.6, (count, 1))
-        angles = np.where(fresh[:, None], angles, np.pi * sides + spread * (angles - np.pi))
-    # The relaxation favours some of several tied cuts, so on a small graph half the starts skip it.
-    skips = random.random(count) < min(0.5, 16 / size)
-    steps = np.where(skips, 1, np.clip(size // 4, *_RELAXATION_STEPS)).astype(np.int32)
-    vectors = np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(count, -1)
-    return Start(vectors.astype(dtype), steps, np.full(count, 0.1, dtype)), fresh
+        self.cuts, self._values, self.hits = (
+            cuts[kept],
+            values[kept],
+            np.bincount(kind, hits[tied])[:MAX_CUTS].astype(float),
+        )
+        return Report(better or len(first) > known, len(kept), sure=self._arrivals >= _SURE * len(kept))
 
 
 def max_cut_family(vertices: int = 8) -> Family:

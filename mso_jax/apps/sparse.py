@@ -11,16 +11,15 @@ from jax.typing import ArrayLike
 
 from mso_jax import engine
 from mso_jax._core import trees
-from mso_jax._core.checks import check_between
 from mso_jax._core.functions import full_precision
 from mso_jax.apps.inputs import finite_array
 from mso_jax.domains import Box
 from mso_jax.engine.lanes import LaneProgram
 from mso_jax.engine.rows import to_host
 from mso_jax.learned.family import Family
+from mso_jax.search.driver import Budget, Report, drive, starts_per_round
 from mso_jax.search.found import Minima
 from mso_jax.search.merging import distinct_rows
-from mso_jax.search.multistart import Patience
 from mso_jax.search.space import host_generator
 
 MAX_ENTRIES = 2**25
@@ -163,48 +162,72 @@ def sparse_recovery(
     [[0.0]]
     """
     matrix, target = finite_array(A, "A", 2).astype(float), finite_array(y, "y", 1).astype(float)
-    rows, columns = matrix.shape
-    if len(target) != rows:
-        raise ValueError(f"y must have one entry for each of A's {rows} rows, got {len(target)}")
+    if len(target) != len(matrix):
+        raise ValueError(f"y must have one entry for each of A's {len(matrix)} rows, got {len(target)}")
     if matrix.size > MAX_ENTRIES:
         raise ValueError(f"A has {matrix.size} entries, over the limit of {MAX_ENTRIES}")
     if np.ndim(alpha) or not 0 <= alpha < np.inf:
         raise ValueError(f"alpha must be a non-negative number, got {alpha!r}")
     if np.ndim(p) or not 0 < p <= 1:
         raise ValueError(f"p must be a number in (0, 1], got {p!r}")
-    check_between("max_starts", max_starts, low=0)
-    alpha, p, random, dtype = float(alpha), float(p), host_generator(key), jnp.result_type(float)
+    budget = Budget(max_starts=max_starts)
+    search = _SparseSearch(matrix, target, float(alpha), float(p), host_generator(key), budget, mesh)
+    effort, dtype = drive(search, budget, patience=2 * search.round_size()), jnp.result_type(float)
+    return Minima(
+        points=np.array([_sharpened(x, matrix, target, alpha, p) for x in search.points], dtype),
+        values=search.values.astype(dtype),
+        isolated=np.full(len(search.values), alpha > 0),
+        shares=search.hits / effort.starts,
+        effort=effort,
+    )
 
-    # In units where y and the columns have length 1, the data's scale cannot strain the floats.
-    lengths, height = np.linalg.norm(matrix, axis=0), np.linalg.norm(target) or 1.0
-    unit = height / np.where(lengths > 0, lengths, 1)
-    normalised = matrix * unit / height
-    fields = normalised, target / height, alpha * unit**p / height**2, p, max(np.linalg.norm(normalised, 2) ** 2, 1)
-    program = _Reweighting(*(jnp.asarray(field, dtype) for field in fields))
-    count = int(np.clip(_ROUND_WORK // (matrix.size * min(rows, columns)), 4, 512))
-    patience, evals = Patience(2 * count), 0
-    points, values, hits = np.zeros((1, columns)), np.array([np.inf]), np.zeros(1)
-    while not patience.over and patience.starts < max_starts:
-        starts = _starts(random, count, rows, points / unit, 2 / min(rows, columns) ** 0.5)
-        ends, steps = to_host(engine.run(program, _Start(*(column.astype(dtype) for column in starts)), mesh=mesh))
-        ends, best, evals = np.where(lengths > 0, ends * unit, 0), values[0], evals + 2 * int(steps.sum())
-        reached = np.sum((ends @ matrix.T - target) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(ends) ** p, axis=1)
+
+class _SparseSearch:
+    """The driver's strategy. It keeps the best point of each sign pattern, best first."""
+
+    def __init__(
+        self,
+        A: np.ndarray,
+        y: np.ndarray,
+        alpha: float,
+        p: float,
+        random: np.random.Generator,
+        budget: Budget,
+        mesh: Mesh | None,
+    ) -> None:
+        self._task, self._random, self._budget, self._mesh = (A, y, alpha, p), random, budget, mesh
+        # In units where y and the columns have length 1, the data's scale cannot strain the floats.
+        lengths, height = np.linalg.norm(A, axis=0), np.linalg.norm(y) or 1.0
+        self._unit, self._used = height / np.where(lengths > 0, lengths, 1), lengths > 0
+        normalised = A * self._unit / height
+        lipschitz = max(np.linalg.norm(normalised, 2) ** 2, 1)
+        fields = normalised, y / height, alpha * self._unit**p / height**2, p, lipschitz
+        self._program = _Reweighting(*(jnp.asarray(field, float) for field in fields))
+        self.points, self.values, self.hits = np.zeros((1, A.shape[1])), np.array([np.inf]), np.zeros(1)
+
+    def round_size(self) -> int:
+        A = self._program.A
+        return starts_per_round(int(np.clip(_ROUND_WORK // (A.size * min(A.shape)), 4, 512)), A.size)
+
+    def propose(self, count: int) -> _Start:
+        A = self._program.A
+        starts = _starts(self._random, count, len(A), self.points / self._unit, 2 / min(A.shape) ** 0.5)
+        return _Start(*(column.astype(A.dtype) for column in starts))
+
+    def run(self, starts: _Start) -> tuple[np.ndarray, np.ndarray]:
+        ends, steps = to_host(engine.run(self._program, starts, mesh=self._mesh))
+        self._budget.evals += 2 * int(steps.sum())
+        return np.where(self._used, ends * self._unit, 0), steps
+
+    def absorb(self, starts: _Start, ends: tuple[np.ndarray, np.ndarray]) -> Report:
+        (A, y, alpha, p), (points, steps), best = self._task, ends, self.values[0]
+        reached = np.sum((points @ A.T - y) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(points) ** p, axis=1)
         # A run that was cut short is no minimum yet, so it counts only if it is the best.
         reached[(steps > _MAX_STEPS) & (reached > np.nanmin(reached, initial=best))] = np.inf
-        points, values, hits = _best_of_each_pattern(
-            np.vstack([points, ends]), np.append(values, reached), np.append(hits, np.ones(count))
+        self.points, self.values, self.hits = _best_of_each_pattern(
+            np.vstack([self.points, points]), np.append(self.values, reached), np.append(self.hits, np.ones(len(steps)))
         )
-        patience.record(count, bool(values[0] < best * (1 - 1e-6)))
-    points = np.array([_sharpened(x, matrix, target, alpha, p) for x in points])
-    return Minima(
-        points=points.astype(dtype),
-        values=values.astype(dtype),
-        isolated=np.full(len(values), alpha > 0),
-        shares=hits / patience.starts,
-        starts=patience.starts,
-        evals=evals,
-        complete=patience.over,
-    )
+        return Report(bool(self.values[0] < best * (1 - 1e-6)), len(self.values))
 
 
 def _sharpened(x: np.ndarray, A: np.ndarray, y: np.ndarray, alpha: float, p: float) -> np.ndarray:

@@ -10,7 +10,7 @@ from mso_jax._core import trees
 from mso_jax._core.functions import Bundle
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
-from mso_jax.search.local import Outcome, Runner, in_batches
+from mso_jax.search.local.base import Outcome, Runner, in_batches
 from mso_jax.search.merging import merge, nearest_within
 from mso_jax.search.space import Space
 

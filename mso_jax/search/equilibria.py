@@ -15,9 +15,9 @@ from mso_jax.engine.compiling import tuned_jit
 from mso_jax.engine.cpu.lapack import with_inline_lapack
 from mso_jax.minmax.operators import Operator
 from mso_jax.search.found import Equilibria
-from mso_jax.search.local import in_batches
+from mso_jax.search.local.base import in_batches
+from mso_jax.search.local.newton import Newton
 from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search
-from mso_jax.search.newton import Newton
 from mso_jax.search.space import Space
 
 MAX_VARIABLES = 1000
@@ -51,11 +51,18 @@ def find_equilibria(
         raise ValueError(f"domain has {space.size} variables, over the limit of {MAX_VARIABLES}; use solve_batch")
     method = Newton(BoundFunction.of(F, args, "F", space.example), space, None)
     method = dataclasses.replace(method, step_size=_balanced_step(method, key))
-    found, common = search(method, key, max_evals, None, mesh)
+    found, effort = search(method, key, max_evals, None, mesh)
     residuals, is_nash = in_batches(lambda rows: _assess(method, rows), 16, np.vstack([found.points, space.center]))
     order = np.lexsort((*np.round(found.coordinates, 4).T[::-1], ~is_nash[:-1]))
-    ranked = jax.tree.map(lambda column: column[order] if np.ndim(column) else column, common)
-    return Equilibria(residuals=residuals[order], is_nash=is_nash[order], **ranked)
+    found = found.take(order)
+    return Equilibria(
+        points=space.unflatten(found.points),
+        isolated=found.isolated,
+        shares=found.hits / effort.starts,
+        effort=effort,
+        residuals=residuals[order],
+        is_nash=is_nash[order],
+    )
 
 
 @tuned_jit

@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 from mso_jax._core.functions import BoundFunction
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.search.catalogue import SPACING, Catalogue, Embedding, coordinates_for
-from mso_jax.search.descent import Descent
-from mso_jax.search.found import Minima
-from mso_jax.search.local import Runner
+from mso_jax.search.catalogue import SPACING, Catalogue, Embedding, Entries, coordinates_for
+from mso_jax.search.driver import Budget
+from mso_jax.search.found import Effort, Ending, Minima
+from mso_jax.search.local.base import Runner
+from mso_jax.search.local.descent import Descent
 from mso_jax.search.merging import merge
-from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search, summarise
+from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search
 from mso_jax.search.space import Space, host_generator
 
 Objective = Callable[..., Any]
@@ -55,8 +56,12 @@ def find_minima(
     """
     space = Space.of(domain)
     descent = Descent(BoundFunction.of(f, args, "f", space.example), space)
-    found, common = search(descent, key, max_evals, embed, mesh)
-    return Minima(values=found.values, **common)
+    return _as_minima(space, *search(descent, key, max_evals, embed, mesh))
+
+
+def _as_minima(space: Space, found: Entries, effort: Effort) -> Minima:
+    points, shares = space.unflatten(found.points), found.hits / effort.starts
+    return Minima(points=points, values=found.values, isolated=found.isolated, shares=shares, effort=effort)
 
 
 def polish_minima(
@@ -64,13 +69,13 @@ def polish_minima(
 ) -> Minima:
     """The distinct minima that descent reaches from the given points."""
     space = Space.of(domain)
-    runner = Runner(Descent(BoundFunction.of(f, args, "f", space.example), space))
+    runner = Runner(Descent(BoundFunction.of(f, args, "f", space.example), space), Budget())
     catalogue = Catalogue(runner, host_generator(key), embed)
     starts = np.asarray(runner.space.flatten(points))
     catalogue.add(runner.run(starts, stride=SPACING / 4))
     known = catalogue.listed()
-    found, common = summarise(catalogue, runner, len(starts), bool(np.all(known.hits[known.isolated] > 1)))
-    return Minima(values=found.values, **common)
+    ending = Ending.COMPLETE if np.all(known.hits[known.isolated] > 1) else Ending.BUDGET
+    return _as_minima(space, known, Effort(len(starts), runner.budget.evals, ending))
 
 
 def cluster_points(domain: Domains, points: Tree, embed: Embedding | None) -> Minima:
@@ -89,7 +94,5 @@ def cluster_points(domain: Domains, points: Tree, embed: Embedding | None) -> Mi
         values=np.full(len(kept), np.nan),
         isolated=np.ones(len(kept), bool),
         shares=shares[ranking],
-        starts=len(flat),
-        evals=0,
-        complete=bool(np.bincount(group).min() > 1),
+        effort=Effort(len(flat), 0, Ending.COMPLETE if np.bincount(group).min() > 1 else Ending.BUDGET),
     )

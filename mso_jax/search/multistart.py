@@ -2,37 +2,22 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from scipy.stats import qmc
 
-from mso_jax._core.checks import check_between
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.search.catalogue import Catalogue, Embedding, Entries
-from mso_jax.search.local import LocalMethod, Runner, in_batches
+from mso_jax.search.driver import Budget, Report, drive
+from mso_jax.search.found import Effort
+from mso_jax.search.local.base import LocalMethod, Outcome, Runner, in_batches
 from mso_jax.search.merging import merge, nearest_within
 from mso_jax.search.space import Space, host_generator
 
 DEFAULT_MAX_EVALS = 5_000_000
 _MAX_SOBOL = 32
-
-
-class Patience:
-    """Ends a search once it has gone as long without news as it took to get its last."""
-
-    def __init__(self, least: int) -> None:
-        self.starts, self._last_news, self._least = 0, 0, least
-
-    def record(self, starts: int, news: bool) -> None:
-        self.starts += starts
-        self._last_news = self.starts if news else self._last_news
-
-    @property
-    def over(self) -> bool:
-        return self.starts - self._last_news >= max(self._last_news, self._least)
 
 
 @tuned_jit
@@ -68,28 +53,33 @@ def _offspring(catalogue: Catalogue, space: Space, random: np.random.Generator, 
     return children[new][merge(coordinates[new], catalogue.radius)[0]]
 
 
+class _Survey:
+    def __init__(self, runner: Runner, random: np.random.Generator, embed: Embedding | None) -> None:
+        self.catalogue, self._runner, self._random = Catalogue(runner, random, embed), runner, random
+        self._draw = _cube_sampler(runner.space.size, random)
+
+    def round_size(self) -> int:
+        count = self._runner.affordable(self._runner.batch)[0]
+        return count if count > self._runner.batch // 32 or not self._runner.budget.starts else 0
+
+    def propose(self, count: int) -> np.ndarray:
+        space = self._runner.space
+        bred = _offspring(self.catalogue, space, self._random, count)[: count // 2]
+        with warnings.catch_warnings(action="ignore"):  # Sobol prefers powers of two
+            cube = self._draw(count - len(bred)).astype(space.extent.dtype)
+        return np.concatenate([bred, in_batches(lambda rows: _from_unit(space, rows), self._runner.batch, cube)])
+
+    def run(self, starts: np.ndarray) -> Outcome:
+        return self._runner.run(starts)
+
+    def absorb(self, starts: np.ndarray, ends: Outcome) -> Report:
+        return Report(self.catalogue.add(ends), len(self.catalogue.known.values))
+
+
 def search(
     method: LocalMethod, key: jax.Array, max_evals: float, embed: Embedding | None, mesh: Mesh | None
-) -> tuple[Entries, dict[str, Any]]:
-    """The solutions, and the fields of `Found` that do not depend on their kind."""
-    check_between("max_evals", max_evals, low=0)
-    random, runner, space = host_generator(key), Runner(method, max_evals, mesh), method.space
-    catalogue, patience = Catalogue(runner, random, embed), Patience(method.least_rounds * runner.batch)
-    draw = _cube_sampler(space.size, random)
-    while not patience.over and (count := runner.affordable(runner.batch)[0]) > (
-        runner.batch // 32 if patience.starts else 0
-    ):
-        bred = _offspring(catalogue, space, random, count)[: count // 2]
-        with warnings.catch_warnings(action="ignore"):  # Sobol prefers powers of two
-            cube = draw(count - len(bred)).astype(space.extent.dtype)
-        spread = in_batches(lambda rows: _from_unit(space, rows), runner.batch, cube)
-        patience.record(count, catalogue.add(runner.run(np.concatenate([bred, spread]))))
-    if not patience.starts:
-        raise ValueError(f"max_evals = {max_evals} is too small for a single start")
-    return summarise(catalogue, runner, patience.starts, patience.over)
-
-
-def summarise(catalogue: Catalogue, runner: Runner, starts: int, complete: bool) -> tuple[Entries, dict[str, Any]]:
-    found = catalogue.listed()
-    common = {"points": runner.space.unflatten(found.points), "isolated": found.isolated, "shares": found.hits / starts}
-    return found, {**common, "starts": starts, "evals": runner.evals, "complete": complete}
+) -> tuple[Entries, Effort]:
+    runner = Runner(method, Budget(max_evals), mesh)
+    survey = _Survey(runner, host_generator(key), embed)
+    effort = drive(survey, runner.budget, method.least_rounds * runner.batch)
+    return survey.catalogue.listed(), effort

@@ -5,14 +5,11 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from mso_jax import engine
-from mso_jax._core.functions import BoundFunction
 from mso_jax.apps.symmetry.family import Task, as_row, distance, misfit, symmetry_family
 from mso_jax.apps.symmetry.shape import spread_directions
 from mso_jax.apps.symmetry.verify import distinct
 from mso_jax.engine.compiling import tuned_jit
-from mso_jax.search.descent import Descent
-from mso_jax.search.local import Start
+from mso_jax.search.local.descent import descend
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator
@@ -29,10 +26,7 @@ def through_centroid(normals: np.ndarray) -> np.ndarray:
 
 def by_descent(task: Task) -> np.ndarray:
     starts = through_centroid(spread_directions(STARTS)).astype("f4")
-    space = symmetry_family().space
-    descent = Descent(BoundFunction.of(misfit, (task,), "f", space.example), space)
-    limits, strides = np.full(STARTS, _DESCENT_STEPS, np.int32), np.full(STARTS, 0.02, "f4")
-    return np.asarray(engine.run(descent, Start(starts, limits, strides)).point)
+    return descend(misfit, (task,), symmetry_family().space, starts, _DESCENT_STEPS).point
 
 
 def by_rollout(task: Task, operator: "ProxOperator", starts: int = STARTS, steps: int = ROLLOUT_STEPS) -> np.ndarray:

@@ -1,18 +1,23 @@
 """The local minimiser: projected BFGS with a weak Wolfe line search, one evaluation per step."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 from optax.tree import where
 
+from mso_jax import engine
 from mso_jax._core import trees
 from mso_jax._core.checks import scalar_valued
 from mso_jax._core.functions import BoundFunction, full_precision
-from mso_jax.search import curvature
-from mso_jax.search.curvature import Curvature
-from mso_jax.search.local import Outcome, Start
+from mso_jax.engine.rows import to_host
+from mso_jax.search.local import curvature
+from mso_jax.search.local.base import FRESH_STRIDE, Outcome, Start
+from mso_jax.search.local.curvature import Curvature
 from mso_jax.search.space import Space
 
 _MAX_HESSIAN = 256
@@ -193,6 +198,21 @@ class Descent:
         # On a continuum, rounding alone can make the least curvature positive.
         definite = curvatures[0] > 300 * trees.epsilon(point) * trees.largest(hessian)
         return clear_face & definite & (trees.norm(newton) < radius / 4) & holds
+
+
+def descend(
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    space: Space,
+    points: np.ndarray,
+    max_steps: Any,
+    stride: float = FRESH_STRIDE,
+    mesh: Mesh | None = None,
+) -> Outcome:
+    """Where at most `max_steps` of descent (one number, or one a point) take flat points. Nothing is verified."""
+    descent, count = Descent(BoundFunction.of(f, args, "f", space.example), space), len(points)
+    starts = Start(points, np.full(count, max_steps, np.int32), np.full(count, stride, points.dtype))
+    return to_host(engine.run(descent, starts, mesh=mesh))
 
 
 def _learn(state: State, move: jax.Array, change: jax.Array, accepted: jax.Array) -> tuple[Curvature, jax.Array]:

@@ -1,6 +1,5 @@
 """What a multi-start search needs of its local method, and the budget that it runs under."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +12,7 @@ from mso_jax.engine.compiling import tuned_jit
 from mso_jax.engine.cpu.lapack import with_inline_lapack
 from mso_jax.engine.lanes import LaneProgram
 from mso_jax.engine.rows import to_host
+from mso_jax.search.driver import Budget, starts_per_round
 from mso_jax.search.space import Space
 
 
@@ -74,14 +74,14 @@ def _are_regular(method: LocalMethod, points: jax.Array, radius: jax.Array) -> j
 class Runner:
     """Runs a local method from the host, and never past `max_evals`."""
 
-    def __init__(self, method: LocalMethod, max_evals: float = math.inf, mesh: Mesh | None = None) -> None:
-        self.space, self.evals = method.space, 0
-        self.batch = 1008 if self.space.size <= 16 else 256 if self.space.size <= 256 else 64
-        self._method, self._max_evals, self._mesh = method, max_evals, mesh
+    def __init__(self, method: LocalMethod, budget: Budget, mesh: Mesh | None = None) -> None:
+        self.space, self.budget, self._method, self._mesh = method.space, budget, method, mesh
+        size = self.space.size
+        self.batch = starts_per_round(1008 if size <= 16 else 256 if size <= 256 else 64, size * min(size, 48))
 
     def affordable(self, wanted: int) -> tuple[int, int]:
         """How many of the wanted runs fit, and their limit of steps. Some budget is kept for checks."""
-        steps = 0.8 * (self._max_evals - self.evals) / self._method.evals_per_step
+        steps = 0.8 * self.budget.evals_left / self._method.evals_per_step
         count = int(min(wanted, steps / min(self._method.max_steps, 60 + 8 * self.space.size)))
         return count, int(min(self._method.max_steps, steps / max(count, 1)))
 
@@ -96,15 +96,15 @@ class Runner:
             points[: max(count, 1)].astype(dtype),
         )
         outcome = Outcome(*(column[:count] for column in outcome))
-        self.evals += int(outcome.steps.sum()) * self._method.evals_per_step
+        self.budget.evals += int(outcome.steps.sum()) * self._method.evals_per_step
         return outcome
 
     def are_regular(self, points: np.ndarray, radius: float) -> np.ndarray:
         """`is_regular` for each point, and False for those past the budget."""
-        count = int(min(len(points), (self._max_evals - self.evals) / self._method.evals_per_check))
+        count = int(min(len(points), self.budget.evals_left / self._method.evals_per_check))
         regular = np.zeros(len(points), bool)
         if count:
-            self.evals += count * self._method.evals_per_check
+            self.budget.evals += count * self._method.evals_per_check
             size = max(1, min(128, 4096 // self.space.size))
             regular[:count] = in_batches(lambda rows: _are_regular(self._method, rows, radius), size, points[:count])
         return regular

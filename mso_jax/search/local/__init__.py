@@ -1,0 +1,1 @@
+"""Local methods: lane programs that take one start to one solution."""
