@@ -1,6 +1,7 @@
 """Feasible sets. A tuple, list or dict of domains is their product, and None leaves its part free."""
 
 from mso_jax.domains.base import Domain
+from mso_jax.domains.periodic import Periodic
 from mso_jax.domains.products import (
     Domains,
     check,
@@ -20,6 +21,7 @@ __all__ = [
     "Box",
     "Domain",
     "Domains",
+    "Periodic",
     "Simplex",
     "Sphere",
     "check",
