@@ -44,3 +44,17 @@ def data():
     if "MSO_JAX_DATA" not in os.environ:
         pytest.skip("MSO_JAX_DATA does not name a folder of real data")
     return pathlib.Path(os.environ["MSO_JAX_DATA"])
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry at each compilation."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,60 +1,23 @@
-"""Passing users' functions and arguments through `jit` so that equal ones share one compilation."""
+"""Users' functions as values: traced afresh at each call, so never stale, and equal if they compute the same."""
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
-from mso_jax._core import trees
+from mso_jax._core import programs, trees
+from mso_jax._core.fingerprints import Key, fingerprint
 from mso_jax._core.trees import Tree
 
+OwnArgs = dict[int, Any]
+"""The leaves of `args` that differ between rows, by position."""
 
-class _Constant:
-    """A non-array leaf, compared by value if it is hashable and by identity if not."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            hash(value)
-            self.key = (type(value), value)
-        except TypeError:
-            self.key = (type(value), id(value))
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self.key == other.key
-
-
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float) and not isinstance(leaf, bool)
-
-
-@jax.tree_util.register_pytree_node_class
-class Bundle:
-    """Any pytree as a `jit` argument: its numbers and arrays are traced, and all else is compiled in."""
-
-    def __init__(self, tree: Tree) -> None:
-        leaves, self._structure = jax.tree.flatten(tree)
-        self._arrays = [leaf for leaf in leaves if _is_numeric(leaf)]
-        self._constants = tuple(None if _is_numeric(leaf) else _Constant(leaf) for leaf in leaves)
-
-    def open(self) -> Tree:
-        arrays = iter(self._arrays)
-        return jax.tree.unflatten(self._structure, (next(arrays) if c is None else c.value for c in self._constants))
-
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        return self._arrays, (self._structure, self._constants)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, arrays: Any) -> "Bundle":
-        bundle = object.__new__(cls)
-        bundle._structure, bundle._constants = static
-        bundle._arrays = list(arrays)
-        return bundle
+# The compiler simplifies arithmetic with these, so they stay in the program. Other numbers become its inputs.
+_STRUCTURAL_NUMBERS = (0, 1, -1, 2, 0.5, -0.5, np.inf, -np.inf)
 
 
 def full_precision() -> contextlib.AbstractContextManager[Any]:
@@ -62,33 +25,69 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")  # type: ignore[attr-defined]
 
 
-def as_arguments(args: Any) -> tuple[Any, ...]:
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as args=(value,), got {type(args).__name__}")
-    return tuple(args)
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    """A program from `(*constants, *point, *own_args)` to the leaves of a tree."""
+
+    key: Key
+    output: Any  # the tree's structure
+    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BoundFunction:
-    """A user's function with its shared arguments."""
+    """A user's function and its arguments as they were when it was made, for points of one form.
 
-    function: Bundle
-    args: Bundle
+    It is a pytree. Two that differ only in their numbers share every compilation.
+    """
+
+    constants: list[Any]
+    trace: _Trace = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, function: Any, args: Any, name: str, like: Tree) -> "BoundFunction":
+        """`function(point, *args)`, for points with the shapes and dtypes of `like`."""
+        return cls.of_rows(function, args, name, like, None, 0)[0]
+
+    @classmethod
+    def of_rows(
+        cls, function: Any, args: Any, name: str, like: Tree, axes: Any, count: int
+    ) -> tuple["BoundFunction", OwnArgs]:
+        """As `of`, and the arguments that `axes` marks as differing between `count` rows, with rows leading."""
         if not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
-        return cls(Bundle(function), Bundle(as_arguments(args)))
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple, such as args=(value,), got {type(args).__name__}")
+        args = trees.lists_as_arrays(tuple(args))
+        own, (leaves, structure) = _batched_leaves(args, axes, count), jax.tree.flatten((function, args))
+        first_arg = len(jax.tree.leaves(function))
+        shared = {at: leaf for at, leaf in enumerate(leaves) if _is_numeric(leaf) and at - first_arg not in own}
 
-    def __call__(self, point: Tree, own_args: dict[int, Any] | None = None) -> Any:
-        leaves, structure = jax.tree.flatten(self.args.open())
-        merged = [(own_args or {}).get(position, leaf) for position, leaf in enumerate(leaves)]
-        with full_precision():
-            return self.function.open()(point, *jax.tree.unflatten(structure, merged))
+        def call(shared: dict[int, Any], point: Tree, own: OwnArgs) -> Any:
+            given = shared | {first_arg + at: leaf for at, leaf in own.items()}
+            function, args = jax.tree.unflatten(structure, (given.get(at, leaf) for at, leaf in enumerate(leaves)))
+            return function(point, *args)
 
-    def field(self, point: Tree, own_args: dict[int, Any] | None = None) -> Tree:
+        inputs = jax.tree.map(trees.form_of, (shared, like, trees.row_like(own)))
+        with full_precision(), programs.without_mesh():
+            traced, output = jax.make_jaxpr(call, return_shape=True)(*inputs)
+        jaxpr, numbers = _with_numbers_as_inputs(traced.jaxpr)
+        constants = list(map(trees.snapshot, (*numbers, *traced.consts, *shared.values())))
+        return cls(constants, _Trace(fingerprint(jaxpr), jax.tree.structure(output), jaxpr)), own
+
+    @property
+    def cost(self) -> float:
+        """Of one call, in elementwise operations on single numbers."""
+        return programs.cost(self.trace.jaxpr)
+
+    def __call__(self, point: Tree, own_args: OwnArgs | None = None) -> Any:
+        inputs = [*self.constants, *jax.tree.leaves((point, own_args))]
+        for var, given in zip(self.trace.jaxpr.invars, inputs, strict=True):
+            assert np.shape(given) == cast(Any, var.aval).shape, "a bound function takes only the form it was made for"
+        return jax.tree.unflatten(self.trace.output, jax.core.eval_jaxpr(self.trace.jaxpr, (), *inputs))
+
+    def field(self, point: Tree, own_args: OwnArgs | None = None) -> Tree:
         """The function's value, checked to be a vector like `point`."""
         value = self(point, own_args)
         if trees.describe(value) != trees.describe(point):
@@ -97,3 +96,56 @@ class BoundFunction:
                 f"but F(z) is {trees.describe(value)}"
             )
         return trees.cast_like(value, point)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OUSMm"
+    return isinstance(leaf, jax.Array | int | float) and not isinstance(leaf, bool)
+
+
+def _with_numbers_as_inputs(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
+    """A program whose inputs are this one's literal numbers, constants and inputs; and those numbers."""
+    variables: dict[Any, core.Var] = {}
+    numbers = []
+
+    def atom(var: Any, is_exponent: bool = False) -> Any:
+        if not isinstance(var, core.Literal) or var.aval.shape or not jnp.issubdtype(var.aval.dtype, jnp.floating):  # type: ignore[attr-defined]
+            return var
+        number = var.aval.dtype.type(var.val)  # type: ignore[attr-defined]
+        if number in _STRUCTURAL_NUMBERS or (is_exponent and float(number).is_integer()):
+            return core.Literal(number, var.aval)
+        identity = (var.aval, number.tobytes())
+        if identity not in variables:
+            variables[identity] = core.Var(var.aval)
+            numbers.append(var.val)
+        return variables[identity]
+
+    eqns = [
+        eqn.replace(invars=[atom(var, at == 1 and eqn.primitive.name == "pow") for at, var in enumerate(eqn.invars)])
+        for eqn in jaxpr.eqns
+    ]
+    outvars = list(map(atom, jaxpr.outvars))
+    invars = [*variables.values(), *jaxpr.constvars, *jaxpr.invars]
+    return jaxpr.replace(constvars=[], invars=invars, eqns=eqns, outvars=outvars), numbers
+
+
+def _batched_leaves(args: tuple[Any, ...], axes: Any, count: int) -> OwnArgs:
+    if axes is None:
+        return {}
+    leaves, structure = jax.tree.flatten(args)
+    try:
+        axes = tuple(axes) if isinstance(axes, list) else axes
+        axis_of_leaf = cast(Any, structure).flatten_up_to(jax.tree.broadcast(axes, args, is_leaf=lambda x: x is None))
+    except ValueError as error:
+        raise ValueError(f"args_axes must be None, an integer, or a tuple that matches args: {error}") from None
+    own = {}
+    for position, (leaf, axis) in enumerate(zip(leaves, axis_of_leaf)):
+        if axis is not None:
+            if not -np.ndim(leaf) <= axis < np.ndim(leaf) or np.shape(leaf)[axis] != count:
+                raise ValueError(
+                    f"args_axes batches axis {axis} of an argument of shape {np.shape(leaf)}, "
+                    f"but that axis must have length {count}"
+                )
+            own[position] = jnp.moveaxis(trees.snapshot(leaf), axis, 0)
+    return own

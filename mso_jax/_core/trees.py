@@ -31,6 +31,17 @@ def size(tree: Tree) -> int:
     return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
+def form_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    """An array's shape and dtype, without its values or its place on devices."""
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def snapshot(leaf: Any) -> Any:
+    """A NumPy array is copied: while JAX holds its conversion of one, it ignores changes to the original."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 def row_like(rows: Tree) -> Tree:
     """The shapes and dtypes of one row along the leading axis."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
@@ -116,7 +127,7 @@ def as_floats(tree: Tree, name: str) -> Tree:
         if isinstance(value, jax.Array) and value.dtype in _FLOATS and not value.weak_type:
             return value  # converting costs more than a small solve
         try:
-            array = jnp.asarray(value if isinstance(value, jax.Array) else np.asarray(value))
+            array = jnp.asarray(value if isinstance(value, jax.Array) else np.array(value))
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a pytree of real arrays: {error}") from None
         if jnp.issubdtype(array.dtype, jnp.complexfloating):

@@ -14,7 +14,7 @@ from mso_jax._core import trees
 from mso_jax._core.functions import full_precision
 from mso_jax.apps.inputs import finite_array
 from mso_jax.domains import Box
-from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine import LaneProgram
 from mso_jax.engine.rows import to_host
 from mso_jax.learned.family import Family
 from mso_jax.search.driver import Budget, Report, drive, starts_per_round

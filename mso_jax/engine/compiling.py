@@ -1,4 +1,4 @@
-"""`jax.jit`, with the compiler options that suit the backend."""
+"""`jax.jit`, with the compiler options that suit the backend and a bound on what stays compiled."""
 
 import functools
 from collections.abc import Callable
@@ -7,14 +7,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from mso_jax.engine import cpu
 
-def cpu_options() -> dict[str, Any]:
-    """Compiler options that only an outermost `jit` may set."""
-    return {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits unless asked
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+KEPT_PROGRAMS = 64
+"""Each takes about 10 MB and up to 400 of the 65,000 memory maps that Linux allows a process."""
 
 
 def is_eager() -> bool:
@@ -24,13 +20,25 @@ def is_eager() -> bool:
     return core.get_opaque_trace_state() == top_level
 
 
-def tuned_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, with `cpu_options` wherever they are allowed."""
-    nested = jax.jit(function, **options)
-    outermost = jax.jit(function, compiler_options=cpu_options(), **options)
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
+def _jitted(function: Callable[..., Any], static: tuple[int, ...], options: Any, variant: Any) -> Any:
+    """Each variant has a wrapper of its own, because JAX frees compiled code only with the function it came from."""
+    wrapper = functools.wraps(function, updated=())(lambda *args: function(*args))
+    return jax.jit(wrapper, static_argnums=static, compiler_options=dict(options) or None)
+
+
+def jitted_for(function: Callable[..., Any], args: Any, static: tuple[int, ...], options: dict[str, Any]) -> Any:
+    """`jax.jit(function)`, for arguments with the structure and static values of these."""
+    forms = tuple(arg if at in static else jax.tree.structure(arg) for at, arg in enumerate(args))
+    return _jitted(function, static, tuple(options.items()), (forms, cpu.tricks()))
+
+
+def tuned_jit(function: Callable[..., Any], static_argnums: int | tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`jax.jit`. Use it for whatever takes a user's function or method, of which there is no end."""
+    static = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return (outermost if is_eager() and on_cpu() else nested)(*args)
+        return jitted_for(function, args, static, cpu.compiler_options() if is_eager() else {})(*args)
 
     return call

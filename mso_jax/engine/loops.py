@@ -1,4 +1,4 @@
-"""The compiled loops that advance a block of lanes."""
+"""The compiled loop that advances a block of lanes through one share of the items."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,110 +8,143 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mso_jax.engine.lanes import Columns, Lanes
+from mso_jax._core.trees import Tree
+from mso_jax.engine.cpu.kernel import one_kernel
+from mso_jax.engine.lanes import Columns, Lanes, blank_state
+from mso_jax.engine.plan import Plan, dealt_at_once
 
-Fetch = Callable[[Any], Columns]
-"""Gives the items at some positions."""
-
-_MAX_TICKET = 2**31 - 2**28
+NO_ITEM = np.int32(2**31 - 1)
+"""The position of an idle lane. Its results are dropped."""
 
 
 class Block(NamedTuple):
-    """Lanes that may have paused before all have stopped."""
-
-    owner: Any  # each lane's item
+    position: Any  # of each lane's item in the share
     busy: Any
     state: Columns
-    spent: Any  # rounds so far, summed over lanes
+    started: Any  # items so far
+    idle_rounds: Any  # summed over lanes
 
 
-def _round(lanes: Lanes, state: Columns, item: Columns, refilling: bool) -> Columns:
+class Progress(NamedTuple):
+    """All that a share needs to go on."""
+
+    block: Block
+    results: Columns
+    rounds: Any
+    unfinished: Any  # False once the block has stopped, or paused to be narrowed
+
+
+def blank_progress(plan: Plan) -> Progress:
+    idle = np.full(plan.width, NO_ITEM), np.zeros(plan.width, bool)
+    results = [np.zeros((plan.share_size, *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(plan.traces.outputs)]
+    return Progress(Block(*idle, blank_state(plan), np.int32(0), np.float32(0)), results, np.float32(0), np.True_)
+
+
+class _Queue:
+    """The items of one share that are wanted, in order. The last item stands in for any past the end."""
+
+    def __init__(self, items: Tree, wanted: Any, share: Any, plan: Plan) -> None:
+        self._leaves, self._share, self._shares = jax.tree.leaves(items), share, plan.shares
+        self._order: Any = None
+        self.length: Any = np.int32(plan.share_size)
+        if wanted is not None:
+            mine = jnp.take(wanted, self._rows(lax.iota(np.int32, plan.share_size)), mode="fill", fill_value=False)
+            self._order, self.length = (
+                jnp.flatnonzero(mine, size=plan.share_size).astype(np.int32),
+                mine.sum(dtype=np.int32),
+            )
+
+    def _rows(self, positions: Any) -> Any:
+        if self._shares == 1:
+            return positions
+        run = np.int32(dealt_at_once(len(self._leaves[0]), self._shares))
+        return positions + run * (self._share + (self._shares - 1) * lax.div(positions, run))
+
+    def position(self, turns: jax.Array) -> jax.Array:
+        positions = turns if self._order is None else jnp.take(self._order, turns, mode="clip")
+        return jnp.where(turns < self.length, positions, NO_ITEM)
+
+    def fetch(self, positions: jax.Array) -> Columns:
+        # An idle lane repeats the first item, so it sees only valid data.
+        rows = self._rows(jnp.where(positions == NO_ITEM, 0, positions))
+        return [jnp.take(leaf, rows, axis=0, mode="clip") for leaf in self._leaves]
+
+
+def _refill(lanes: Lanes, queue: _Queue, block: Block) -> tuple[Block, Columns]:
+    """Lanes that have stopped take the next items. Also gives each lane's item."""
+    turn = block.started + jnp.cumsum(~block.busy, dtype=np.int32) - 1
+    position = jnp.where(block.busy, block.position, queue.position(turn))
+    item = lanes.split(queue.fetch(position))
+    state = [
+        lax.select(lax.broadcast_in_dim(block.busy, old.shape, (0,)), old, new)
+        for old, new in zip(block.state, lanes.init(item))
+    ]
+    return Block(position, position != NO_ITEM, state, jnp.minimum(turn[-1] + 1, queue.length), block.idle_rounds), item
+
+
+def _round(lanes: Lanes, block: Block, item: Columns) -> Block:
     """A few steps and a review."""
-    # For cheap steps, asking whether any lane runs can cost more than the steps that it saves.
-    blind = lanes.plan.on_scalars and (refilling or lanes.plan.one_kernel or 1 < lanes.plan.width < 256)
+    plan, occupied = lanes.plan, block.position != NO_ITEM
+    # For a step on scalars, asking whether any lane runs costs more than the steps that it saves.
+    blind = plan.on_scalars and plan.width > 1
 
     def unfinished(carry: tuple[Any, Columns]) -> jax.Array:
-        within = carry[0] < lanes.plan.round_steps
-        return within if blind else within & lanes.running(carry[1]).any()
+        within = carry[0] < plan.round_steps
+        return within if blind else within & (lanes.running(carry[1]) & occupied).any()
 
-    _, state = lax.while_loop(unfinished, lambda c: (c[0] + 1, lanes.step(c[1], item)), (np.int32(0), state))
-    return lanes.review(state, item)
+    _, state = lax.while_loop(unfinished, lambda c: (c[0] + 1, lanes.step(c[1], item)), (np.int32(0), block.state))
+    state = lanes.review(state, item)
+    idle_rounds = block.idle_rounds + jnp.sum(~block.busy, dtype=np.float32) if plan.narrows else block.idle_rounds
+    return block._replace(busy=lanes.running(state) & occupied, state=state, idle_rounds=idle_rounds)
 
 
-def _goes_on(lanes: Lanes, busy: jax.Array, spent: Any, idle: Any) -> jax.Array:
+def _goes_on(plan: Plan, block: Block, rounds: Any) -> jax.Array:
     """False once all lanes have stopped, or so much has gone on idle ones that a narrower block would pay."""
-    if lanes.plan.patience is None:
-        return busy.any()
-    count = busy.sum(dtype=jnp.int32)
-    return (count > 0) & ((2 * count > lanes.plan.width) | (idle < jnp.maximum(spent / 4, lanes.plan.patience)))
+    if not plan.narrows:
+        return block.busy.any()
+    busy = block.busy.sum(dtype=np.int32)
+    patient = block.idle_rounds < jnp.maximum(rounds * (plan.width / 4), plan.patience)
+    return (busy > 0) & ((2 * busy > plan.width) | patient)
 
 
-def _run_rounds(lanes: Lanes, state: Columns, item: Columns, spent: Any) -> tuple[Columns, Any]:
-    def body(carry: tuple[Columns, Any, Any]) -> tuple[Columns, Any, Any]:
-        state, spent, idle = carry
-        if lanes.plan.patience is not None:
-            spent, idle = spent + lanes.plan.width, idle + jnp.sum(~lanes.running(state), dtype=jnp.int32)
-        return _round(lanes, state, item, False), spent, idle
-
-    def unfinished(carry: tuple[Columns, Any, Any]) -> jax.Array:
-        return _goes_on(lanes, lanes.running(carry[0]), *carry[1:])
-
-    return lax.while_loop(unfinished, body, (state, spent, np.float32(0)))[:2]
+def _record(results: Columns, position: jax.Array, latest: Columns) -> Columns:
+    return [old.at[position].set(new, mode="drop", wrap_negative_indices=False) for old, new in zip(results, latest)]
 
 
-def run_block(lanes: Lanes, items: Columns) -> tuple[Columns, Block]:
-    """Runs one lane for each item."""
-    item = lanes.split(items)
-    state, spent = lanes.as_one_kernel(lambda item: _run_rounds(lanes, lanes.init(item), item, np.float32(0)))(item)
-    owner = jnp.arange(lanes.plan.width, dtype=jnp.int32)
-    return lanes.result(state, item), Block(owner, lanes.running(state), state, spent)
+def advance(
+    program: Tree, items: Tree, wanted: Any, share: Any, progress: Progress, rounds: Any, plan: Plan
+) -> Progress:
+    """Goes on for at most `rounds` rounds."""
+    lanes, queue = Lanes(plan, jax.tree.leaves(program)), _Queue(items, wanted, share, plan)
+    fused: Callable[[Any], Any] = one_kernel if plan.one_kernel else lambda function: function
 
+    def unfinished(block: Block, taken: Any) -> jax.Array:
+        return (block.started < queue.length) | _goes_on(plan, block, progress.rounds + taken.astype(np.float32))
 
-def _record(results: Columns, owner: jax.Array, latest: Columns) -> Columns:
-    return [old.at[owner].set(new, mode="drop", wrap_negative_indices=False) for old, new in zip(results, latest)]
+    def repeat(round_: Callable[[Block, Any], tuple[Block, Any]], block: Block, results: Any) -> Any:
+        return lax.while_loop(
+            lambda carry: (carry[2] < rounds) & unfinished(carry[0], carry[2]),
+            lambda carry: (*round_(*carry[:2]), carry[2] + 1),
+            (block, results, np.int32(0)),
+        )
 
+    if plan.refills:
 
-def run_refilling(lanes: Lanes, fetch: Fetch, count: int) -> tuple[Columns, Block]:
-    """Keeps one block busy: after each round, lanes that have stopped take the next items."""
-    width = lanes.plan.width
+        @fused
+        def refill_and_round(block: Block) -> tuple[Block, Columns]:
+            block, item = _refill(lanes, queue, block)
+            block = _round(lanes, block, item)
+            return block, lanes.result(block.state, item)
 
-    @lanes.as_one_kernel
-    def advance(handed_out: Any, block: Block) -> tuple[Any, Block, Columns]:
-        ticket = handed_out + jnp.cumsum(~block.busy, dtype=jnp.int32) - 1
-        # Past the last item a lane is idle and its results are dropped, so the spare tickets count idle rounds.
-        owner = jnp.where(block.busy, block.owner, ticket)
-        item = lanes.split(fetch(owner))
-        state = [
-            lax.select(lax.broadcast_in_dim(block.busy, old.shape, (0,)), old, new)
-            for old, new in zip(block.state, lanes.init(item))
-        ]
-        state = _round(lanes, state, item, True)
-        block = Block(owner, lanes.running(state) & (owner < count), state, block.spent + width)
-        return jnp.minimum(ticket[-1] + 1, _MAX_TICKET), block, lanes.result(state, item)
+        def recorded_round(block: Block, results: Columns) -> tuple[Block, Columns]:
+            block, latest = refill_and_round(block)
+            return block, _record(results, block.position, latest)
 
-    def body(carry: tuple[Any, Block, Columns]) -> tuple[Any, Block, Columns]:
-        handed_out, block, latest = advance(*carry[:2])
-        return handed_out, block, _record(carry[2], block.owner, latest)
-
-    def unfinished(carry: tuple[Any, Block, Columns]) -> jax.Array:
-        handed_out, block, _ = carry
-        return (handed_out < count) | _goes_on(lanes, block.busy, block.spent, handed_out - count)
-
-    owner = np.zeros(width, np.int32)
-    shapes = jax.eval_shape(lambda: lanes.init(lanes.split(fetch(owner))))
-    empty = Block(owner, np.zeros(width, bool), [jnp.zeros(x.shape, x.dtype) for x in shapes], np.float32(0))
-    results = [jnp.zeros((count, *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(lanes.outputs)]
-    _, block, results = lax.while_loop(unfinished, body, (np.int32(0), empty, results))
-    return results, block
-
-
-def run_rest(lanes: Lanes, fetch: Fetch, results: Columns, paused: Block) -> tuple[Columns, Block]:
-    """Goes on with the busy lanes of a wider block."""
-    first = jnp.argmax(paused.busy)
-    chosen = jnp.flatnonzero(paused.busy, size=lanes.plan.width, fill_value=first)  # spare lanes repeat one
-    owner, state = paused.owner[chosen], [column[chosen] for column in paused.state]
-    real = paused.busy[chosen] & ((chosen != first) | (jnp.arange(lanes.plan.width) == 0))
-    item = lanes.split(fetch(owner))
-    state, spent = lanes.as_one_kernel(lambda *inputs: _run_rounds(lanes, *inputs))(state, item, paused.spent)
-    results = _record(results, jnp.where(real, owner, _MAX_TICKET), lanes.result(state, item))
-    return results, Block(owner, lanes.running(state) & real, state, spent)
+        block, results, taken = repeat(recorded_round, progress.block, progress.results)
+    else:
+        block, item = _refill(lanes, queue, progress.block)
+        block, _, taken = fused(lambda block, item: repeat(lambda b, _: (_round(lanes, b, item), ()), block, ()))(
+            block, item
+        )
+        results = _record(progress.results, block.position, lanes.result(block.state, item))
+    return Progress(block, results, progress.rounds + taken.astype(np.float32), unfinished(block, taken))

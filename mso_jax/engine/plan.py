@@ -1,99 +1,149 @@
-"""How wide a block of lanes is, and in what form it runs, for the backend at hand."""
+"""A lane program, traced once, and the block of lanes that suits it on the backend at hand."""
 
+import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-from mso_jax._core import trees
+from mso_jax._core import programs, trees
 from mso_jax._core.trees import Tree
-from mso_jax.engine.compiling import on_cpu
-from mso_jax.engine.cpu import scalarize
+from mso_jax.engine import cpu
+from mso_jax.engine.compiling import KEPT_PROGRAMS
+from mso_jax.engine.cpu import scalarize, widths
+from mso_jax.engine.cpu.threads import usable_threads
+from mso_jax.engine.program import LaneProgram, Pace
+
+_PLAIN_BYTES = 512 * 1024**2  # of a block on an accelerator, where width matters more than cache
+_ROUND_WORK = 2e8  # operations; a round is never interrupted, so a costly step makes it shorter
+_IDLE_WORK = 3e7  # operations spent on idle lanes, after which a narrower block is worth a compilation
+_LEAST_NARROWED = 8  # lanes
 
 
-class Job(NamedTuple):
-    """How a caller runs a program."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traces:
+    """A program's functions for one lane. Each takes the leaves of the program first."""
 
-    together: bool = False  # every item has its own lane
-    shares: int = 1  # threads that each run a share of the items
-    may_pause: bool = False  # whether the caller can go on with a narrower block
-    width: int | None = None  # of that block
+    split: core.ClosedJaxpr  # the identity on an item
+    init: core.ClosedJaxpr
+    running: core.ClosedJaxpr
+    step: core.ClosedJaxpr
+    review: core.ClosedJaxpr
+    result: core.ClosedJaxpr
+    shared: list[Any]  # the shapes of the program's leaves
+    state: list[Any]
+    outputs: Tree
+
+    @functools.cached_property
+    def step_cost(self) -> float:
+        return max(programs.cost(self.step.jaxpr), 1)
+
+    @functools.cached_property
+    def has_open_ended_cost(self) -> bool:
+        return programs.has_open_ended_cost(self.step.jaxpr)
+
+    @functools.cached_property
+    def calls_python(self) -> bool:
+        return any(map(programs.calls_python, programs.equations(self.step.jaxpr)))
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        return scalarize.is_all_small(self.step.jaxpr)
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        parts = self.init, self.running, self.step, self.review, self.result
+        small_items = all(map(scalarize.is_small, self.split.out_avals))
+        return small_items and all(scalarize.is_plain_arithmetic(part.jaxpr) for part in parts)
 
 
 class Plan(NamedTuple):
+    traces: Traces
+    share_size: int  # items
+    shares: int  # threads that each run a share of the items
     width: int  # lanes that advance together
-    round_steps: int  # steps between reviews and refills; prime, so that reviews see every phase of a method
+    refills: bool  # whether there are more items than lanes
+    round_steps: int  # steps between reviews and refills
     on_scalars: bool
     one_kernel: bool
-    patience: float | None  # idle rounds, summed over lanes, before a block may pause; None if it never does
+    narrows: bool  # whether the block pauses once a narrower one would pay
 
+    @property
+    def round_cost(self) -> float:
+        return self.width * self.round_steps * self.traces.step_cost
 
-_CACHE_BYTES = 192 * 1024  # a block's state, so that it and its temporaries stay in L2
-_SHARED_CACHE_BYTES = 12 * 1024**2
-_ACCELERATOR_BYTES = 512 * 1024**2
-_MAX_CPU_WIDTH = 1008  # columns 4,096 bytes apart would compete for the same cache sets
-_KERNEL_WIDTH = 320  # with no cost for each operation, a block can be narrow enough for L1
-_MATMUL_WIDTH = 256
-_MAX_SCALARS = 96
-_LEAST_BLOCKS = 64
+    @property
+    def patience(self) -> float:
+        """Idle rounds, summed over lanes, before a block may pause."""
+        return _IDLE_WORK / (self.round_steps * self.traces.step_cost) * (16 if self.one_kernel else 4)
+
+    def narrowed(self, busy: int) -> "Plan":
+        """The plan for the last few busy lanes."""
+        width = 1 << max(busy - 1, 3).bit_length()
+        return self._replace(width=width, refills=False, narrows=width >= _LEAST_NARROWED)
 
 
 def block_bytes() -> int:
     """How much working memory one block of rows may take."""
-    return 3 * _CACHE_BYTES if on_cpu() else _ACCELERATOR_BYTES
+    return 3 * widths.CACHE_BYTES if cpu.Trick.BLOCKS in cpu.tricks() else _PLAIN_BYTES
 
 
-def _bytes(leaves: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(leaves))
+def trace(program: LaneProgram, items: Tree) -> Traces:
+    leaves, structure = jax.tree.flatten((program, trees.row_like(items)))
+    settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return _trace(structure, tuple(map(trees.form_of, leaves)), settings)
 
 
-def _shared_matrix_bytes(step: core.ClosedJaxpr) -> int:
-    return _bytes([var.aval for var in step.jaxpr.constvars if len(var.aval.shape) > 1])  # type: ignore[attr-defined]
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
+def _trace(structure: Any, forms: tuple[Any, ...], settings: Any) -> Traces:
+    program, item = jax.tree.unflatten(structure, forms)
+
+    def traced(name: str, *inputs: Tree) -> tuple[core.ClosedJaxpr, Tree]:
+        return jax.make_jaxpr(lambda own, *args: getattr(own, name)(*args), return_shape=True)(program, *inputs)
+
+    with programs.without_mesh(), jax.disable_jit(False):
+        split, (init, state) = jax.make_jaxpr(lambda _, item: item)(program, item), traced("init", item)
+        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+        running, step, review = traced("running", state), traced("step", state, item), traced("review", state, item)
+        result, outputs = traced("result", state, item)
+    shapes = jax.tree.leaves(program), jax.tree.leaves(state)
+    return Traces(split, init, running[0], step[0], review[0], result, *shapes, outputs)
 
 
-def _cpu_width(count: int, lane_bytes: int, matrix_bytes: int, on_scalars: bool, one_kernel: bool, job: Job) -> int:
-    cached = min(_MAX_CPU_WIDTH, (1 if on_scalars else 2) * _CACHE_BYTES // lane_bytes)
-    # Lanes that share a matrix go together, so that it is read once for all of them.
-    cached = max(cached, min(_MATMUL_WIDTH, 16 * matrix_bytes // lane_bytes))
-    if on_scalars or job.shares > 1:
-        # A few widths more do not repay the compile time of refilling.
-        width = count if count <= (4 if on_scalars else 2) * cached else _KERNEL_WIDTH if one_kernel else cached
-    else:  # XLA spreads only large arrays over the cores
-        width = max(_SHARED_CACHE_BYTES // lane_bytes, cached)
-        width = count if count <= 2 * width else width
-    # The last slow item keeps its whole block running, so a block that cannot narrow starts narrow.
-    if not job.may_pause and count >= (4 if on_scalars else 12) * max(cached, 16):
-        width = min(width, max(count // _LEAST_BLOCKS, cached // 8))
-    if not job.may_pause and job.shares > 1 and not on_scalars:
-        width = min(width, max(count // 4, 16))
-    if on_scalars and count < 8:  # XLA compiles a lone lane of scalars into one kernel
-        return 1
-    return width if width == count else max(1, width - width % 16 or width)
+def _bytes(leaves: list[Any]) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def plan_for(count: int, state: Tree, step: core.ClosedJaxpr, plain: bool, job: Job) -> Plan:
-    """The plan for `count` items. `plain` says that the whole program is arithmetic on small arrays."""
-    scalars, lane_bytes = trees.size(state), _bytes(state)
-    # Each scalar costs compile time, which only a large batch repays, and a caller's `jit` later still.
-    most = min(_MAX_SCALARS, 32 + count // 256)
-    if not job.may_pause:
-        most = min(most, max(32, len(jax.tree.leaves(state)) * (65_536 + count) // 32_768))
-    on_scalars = scalars <= most and scalarize.is_all_small(step.jaxpr)
-    one_kernel = on_scalars and plain and on_cpu()
-    if job.together or job.width:
-        width = job.width or count
-    elif on_cpu():
-        width = _cpu_width(count, lane_bytes, _shared_matrix_bytes(step), on_scalars, one_kernel, job)
+def dealt_at_once(count: int, shares: int) -> int:
+    """How many neighbouring items go to a share at a time. Dealing in turns evens out sorted work."""
+    return 1 if shares == 1 else max(1, min(64, count // shares // 64))
+
+
+def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bool) -> Plan:
+    """The plan for `count` items on one device."""
+    tricks, lane_bytes = cpu.tricks(), _bytes(traces.state)
+    work = count * pace.steps * traces.step_cost
+    alone = on_mesh or traces.calls_python
+    shares = 1 if alone else usable_threads(min(count // 2, int(work / widths.WORK_PER_THREAD)))
+    count = -(-count // (shares * dealt_at_once(count, shares))) * dealt_at_once(count, shares)
+    narrows = eager and pace.uneven and not pace.keeps_lane and not on_mesh
+
+    scalars = cpu.Trick.SCALARS in tricks and widths.is_worth_scalars(trees.size(traces.state), count)
+    scalars = scalars and traces.is_small
+    one_kernel = scalars and cpu.Trick.ONE_KERNEL in tricks and traces.is_plain
+    if pace.keeps_lane:
+        width = count
+    elif cpu.Trick.BLOCKS in tricks:
+        matrices = _bytes([leaf for leaf in traces.shared if len(leaf.shape) > 1])
+        form = {"scalars": scalars, "one_kernel": one_kernel, "threads": shares > 1, "narrows": narrows}
+        width = widths.block_width(count, lane_bytes, matrices, **form)
     else:
-        width = min(count, max(1, _ACCELERATOR_BYTES // lane_bytes))
-    # A method with much state for few variables takes few steps, so its lanes must be refilled often.
-    round_steps = 5 if on_scalars and scalars > 32 else 31
-    if job.shares > 1 and not job.may_pause and not on_scalars:  # the local methods of searches do too
-        round_steps = 11
-    if width == 1 and lane_bytes > 4 * _CACHE_BYTES:  # a review of so much memory costs as much as a step
-        round_steps = 127
-    # Narrowing costs a compilation, so it waits until milliseconds have gone on idle lanes.
-    may_pause = job.may_pause and width >= 8 and width * lane_bytes >= 4096
-    patience = (256 if one_kernel else 64) * block_bytes() / (lane_bytes * round_steps) if may_pause else None
-    return Plan(width, round_steps, on_scalars, one_kernel and width > 1, patience)
+        width = min(count, max(1, _PLAIN_BYTES // lane_bytes))
+
+    round_steps = pace.review_every
+    if traces.calls_python or (cpu.is_backend() and round_steps * traces.step_cost > _ROUND_WORK):
+        round_steps = min(round_steps, 3)
+    narrows = narrows and width >= _LEAST_NARROWED
+    return Plan(traces, count, shares, width, width < count, round_steps, scalars, one_kernel and width > 1, narrows)

@@ -29,14 +29,19 @@ def as_rows(tree: Tree, name: str) -> Tree:
     return checked_rows(trees.as_floats(tree, name), name)
 
 
-def _pad_rows(rows: Tree, multiple: int) -> Tree:
+def pad_rows(rows: Tree, multiple: int) -> Tree:
     spare = -count_rows(rows) % multiple
     return jax.tree.map(lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], spare, 0)]) if spare else x, rows)
 
 
+def where_rows(flags: jax.Array, chosen: Tree, others: Tree) -> Tree:
+    """The rows of `chosen` that are flagged, and those of `others` elsewhere."""
+    return jax.tree.map(lambda a, b: jnp.where(flags.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, others)
+
+
 def in_groups(rows: Tree, groups: int) -> Tree:
     """Equal runs of rows along a new leading axis; the last row stands in for any past the end."""
-    return jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), _pad_rows(rows, groups))
+    return jax.tree.map(lambda x: x.reshape(groups, len(x) // groups, *x.shape[1:]), pad_rows(rows, groups))
 
 
 def out_of_groups(groups: Tree, count: int) -> Tree:
@@ -116,7 +121,12 @@ def on_devices(function: Any, mesh: Mesh, shared: Tree, rows: Tree, out_specs: P
 
 def shard_rows(function: Any, mesh: Mesh, shared: Tree, rows: Tree) -> Tree:
     """`function(shared, rows)` with the leading axis of `rows` and of the result split over a mesh."""
-    results = on_devices(function, mesh, shared, _pad_rows(rows, mesh.size), PartitionSpec(mesh.axis_names))
-    if count_rows(rows) % mesh.size and _is_explicit(results):
-        results = _reshard(results, mesh, PartitionSpec())
-    return jax.tree.map(lambda x: x[: count_rows(rows)], results)
+    results = on_devices(function, mesh, shared, pad_rows(rows, mesh.size), PartitionSpec(mesh.axis_names))
+    return first_rows(results, count_rows(rows), mesh)
+
+
+def first_rows(padded: Tree, count: int, mesh: Mesh) -> Tree:
+    """The first `count` of some rows that are split over a mesh."""
+    if count % mesh.size and _is_explicit(padded):
+        padded = _reshard(padded, mesh, PartitionSpec())
+    return jax.tree.map(lambda x: x[:count], padded)

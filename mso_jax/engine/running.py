@@ -1,119 +1,131 @@
 """Runs a lane program on many items, over the cores of a CPU or the devices of a mesh."""
 
 import functools
+import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 
-from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.engine import loops
+from mso_jax.engine import loops, rows
 from mso_jax.engine.compiling import is_eager, tuned_jit
-from mso_jax.engine.cpu.threads import threaded, usable_threads
-from mso_jax.engine.lanes import Columns, LaneProgram, Lanes
-from mso_jax.engine.plan import Job
-from mso_jax.engine.rows import count_rows, shard_rows
+from mso_jax.engine.cpu.threads import threaded
+from mso_jax.engine.loops import Progress
+from mso_jax.engine.plan import Plan, dealt_at_once, plan_for, trace
+from mso_jax.engine.program import LaneProgram
 
-# Below this many numbers a thread, starting threads costs more than it gains.
-_NUMBERS_PER_THREAD, _CHEAP_NUMBERS_PER_THREAD = 512, 8192
+# Compiled code cannot be interrupted, so an eager run returns to Python this often, for Ctrl-C.
+_STRETCH_SECONDS = 0.25
+_FIRST_STRETCH_WORK = 3e8  # operations, before the machine's speed is known
+_STRETCH_GROWTH = 16
+_ALL_ROUNDS = 2**31 - 1
 
-Progress = tuple[Tree, loops.Block | None]
-"""A share's results, and its lanes if they may have paused."""
-
-
-def _hand(count: int, shares: int) -> int:
-    """How many neighbouring items are dealt to a share at a time. Dealing in turns evens out sorted work."""
-    return 1 if shares == 1 else max(1, min(64, count // shares // 64))
-
-
-def _run_share(program: LaneProgram, items: Tree, share: Any, earlier: Progress | None, job: Job) -> Progress:
-    """Runs one of several equal shares of the items; the last item stands in for any past the end."""
-    hand, leaves = _hand(count_rows(items), job.shares), jax.tree.leaves(items)
-    count = -(-count_rows(items) // (job.shares * hand)) * hand
-    lanes = Lanes(program, items, count, job)
-
-    def fetch(positions: Any) -> Columns:
-        dealt = positions + hand * (share + (job.shares - 1) * lax.div(positions, np.int32(hand)))
-        return [jnp.take(leaf, dealt, axis=0, mode="clip") for leaf in leaves]
-
-    block = None
-    if earlier is not None and earlier[1] is not None:
-        results, block = loops.run_rest(lanes, fetch, jax.tree.leaves(earlier[0]), earlier[1])
-    elif 1 < lanes.plan.width < count:
-        results, block = loops.run_refilling(lanes, fetch, count)
-    else:
-        rows = leaves if job.shares == 1 else fetch(jnp.arange(count, dtype=jnp.int32))
-        if lanes.plan.width > 1:
-            results, block = loops.run_block(lanes, rows)
-        elif count > 1:
-            results = lax.map(lambda item: loops.run_block(lanes, item)[0], rows)
-        else:
-            results = [leaf[None] for leaf in loops.run_block(lanes, [leaf[0] for leaf in rows])[0]]
-    paused = None if lanes.plan.patience is None else block
-    return jax.tree.unflatten(jax.tree.structure(lanes.outputs), results), paused
-
-
-_in_one_call = tuned_jit(_run_share, static_argnums=4)
-_on_threads = threaded(_run_share)
-
-
-def _run_shares(program: LaneProgram, items: Tree, earlier: list[Any], job: Job) -> list[Progress]:
-    calls = [(program, items, np.int32(share), progress) for share, progress in enumerate(earlier)]
-    return [_in_one_call(*calls[0], job)] if job.shares == 1 else _on_threads(job, calls)
-
-
-@jax.jit(static_argnums=1)
-def _collect(shares: list[Tree], count: int) -> Tree:
-    """The shares' results, in the order of the items."""
-
-    def leaf(*parts: jax.Array) -> jax.Array:
-        hands = len(parts[0]) // _hand(count, len(parts))
-        merged = jnp.concatenate([part.reshape(hands, part.size // hands) for part in parts], axis=1)
-        return merged.reshape(len(parts) * len(parts[0]), *parts[0].shape[1:])[:count]
-
-    return jax.tree.map(leaf, *shares)
-
-
-@functools.partial(tuned_jit, static_argnums=(2, 3))
-def _run_on_mesh(program: LaneProgram, items: Tree, mesh: Mesh, job: Job) -> Tree:
-    return shard_rows(lambda shared, rows: _run_share(shared, rows, 0, None, job)[0], mesh, program, items)
+_in_one_call, _on_threads = tuned_jit(loops.advance, static_argnums=6), threaded(loops.advance)
 
 
 def run(
-    program: LaneProgram,
-    items: Tree,
-    *,
-    together: bool = False,
-    narrowing: bool = False,
-    cheap: bool = False,
-    mesh: Mesh | None = None,
+    program: LaneProgram, items: Tree, *, only: Any = None, otherwise: Tree = None, mesh: Mesh | None = None
 ) -> Tree:
     """The program's result for each item along the leading axis of `items`.
 
     Args:
         program: What each lane does.
         items: A tree of arrays with a common, non-empty leading axis.
-        together: Give every item its own lane, for states too large to copy at each refill.
-        narrowing: Let an eager call compile a narrower block for its last slow items, if they need one.
-        cheap: Whether a lane may need only a few operations for each of its numbers.
+        only: Flags for the items to run. The others take no time.
+        otherwise: The results of those others.
         mesh: Devices to split the items over. They do not communicate while they run.
     """
-    if mesh is not None:
-        return _run_on_mesh(program, items, mesh, Job(together))
-    count = count_rows(items)
-    least = _CHEAP_NUMBERS_PER_THREAD if cheap else _NUMBERS_PER_THREAD
-    threads = usable_threads(min(count // 2, trees.size(items) // least))
-    job = Job(together, threads, may_pause=narrowing and not together and is_eager())
-    progress: list[Any] = [None] * job.shares
+    count, devices = rows.count_rows(items), 1 if mesh is None else mesh.size
+    plan = plan_for(
+        trace(program, items), program.pace, -(-count // devices), eager=is_eager(), on_mesh=mesh is not None
+    )
+    if mesh is None:
+        results = _run_on_device(plan, program, items, only)
+    else:
+        results = [_run_on_mesh(plan, mesh, program, items, only)]
+    structure = jax.tree.structure(plan.traces.outputs)
+    results = [jax.tree.unflatten(structure, share) for share in results]
+    return results[0] if len(results) == 1 and only is None else _collect(results, only, otherwise, count)
+
+
+def _run_on_device(plan: Plan, program: LaneProgram, items: Tree, only: Any) -> list[Any]:
+    """The results of each share."""
+
+    def advance(shares: list[Progress], rounds: np.int32) -> list[Progress]:
+        calls = [(program, items, only, np.int32(number), share, rounds) for number, share in enumerate(shares)]
+        return [_in_one_call(*calls[0], plan)] if plan.shares == 1 else _on_threads(plan, calls)
+
+    shares = [loops.blank_progress(plan)] * plan.shares
     while True:
-        progress = _run_shares(program, items, progress, job)
-        results = [part for part, _ in progress]
-        collected = results[0] if job.shares == 1 else _collect(results, count)
-        busy = max(0 if block is None else np.count_nonzero(np.asarray(block.busy)) for _, block in progress)
+        shares = _to_the_end(plan, advance, shares)
+        busy = max(np.count_nonzero(np.asarray(share.block.busy)) for share in shares) if plan.narrows else 0
         if not busy:
-            return collected
-        job = job._replace(width=max(4, 1 << int(busy - 1).bit_length()))
+            return [share.results for share in shares]
+        plan = plan.narrowed(int(busy))
+        shares = [_narrowed(share, plan.width) for share in shares]
+
+
+def _to_the_end(plan: Plan, advance: Callable[..., list[Progress]], shares: list[Progress]) -> list[Progress]:
+    """Advances the shares until all have stopped or paused, in short stretches where that is possible."""
+    if not is_eager():
+        return advance(shares, np.int32(_ALL_ROUNDS))
+    rounds = 1.0 if plan.traces.has_open_ended_cost else max(1.0, _FIRST_STRETCH_WORK / plan.round_cost)
+    while True:
+        began = time.perf_counter()
+        shares = advance(shares, np.int32(min(rounds, _ALL_ROUNDS)))
+        if not any(rows.to_host(share.unfinished).any() for share in shares):
+            return shares
+        if jax.process_count() == 1:  # clocks differ, but all processes must make the same calls
+            rounds = max(1.0, rounds * min(_STRETCH_GROWTH, _STRETCH_SECONDS / (time.perf_counter() - began)))
+
+
+def _narrowed(share: Progress, width: int) -> Progress:
+    """The same progress, in a block that has room only for its busy lanes and a few idle ones."""
+    position, busy, state, started, _ = jax.device_get(share.block)
+    kept = np.argsort(~busy, kind="stable")[:width]
+    block = loops.Block(position[kept], busy[kept], [column[kept] for column in state], started, np.float32(0))
+    return share._replace(block=block)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _collect(shares: list[Tree], only: Any, otherwise: Tree, count: int) -> Tree:
+    """The shares' results, in the order of the items."""
+
+    def in_order(*parts: jax.Array) -> jax.Array:
+        turns = len(parts[0]) // dealt_at_once(count, len(parts))
+        merged = jnp.concatenate([part.reshape(turns, part.size // turns) for part in parts], axis=1)
+        return merged.reshape(len(parts) * len(parts[0]), *parts[0].shape[1:])[:count]
+
+    results = shares[0] if len(shares) == 1 else jax.tree.map(in_order, *shares)
+    return results if only is None else rows.where_rows(only, results, otherwise)
+
+
+def _run_on_mesh(plan: Plan, mesh: Mesh, program: LaneProgram, items: Tree, only: Any) -> Any:
+    def advance(shares: list[Progress], rounds: np.int32) -> list[Progress]:
+        return [_advance_on_devices(program, (items, only), shares[0], rounds, plan, mesh)]
+
+    blank = jax.tree.map(lambda x: np.broadcast_to(x, (mesh.size, *np.shape(x))), loops.blank_progress(plan))
+    (progress,) = _to_the_end(plan, advance, [blank])
+    return _from_devices(progress.results, rows.count_rows(items), mesh)
+
+
+@functools.partial(tuned_jit, static_argnums=(4, 5))
+def _advance_on_devices(program: Tree, work: Tree, progress: Progress, rounds: Any, plan: Plan, mesh: Mesh) -> Progress:
+    """`progress` has a leading axis of devices."""
+
+    def on_device(shared: Tree, own: Tree) -> Progress:
+        (program, rounds), ((items, only), progress) = shared, own
+        progress = loops.advance(program, items, only, 0, jax.tree.map(lambda x: x[0], progress), rounds, plan)
+        return jax.tree.map(lambda x: x[None], progress)
+
+    own = rows.pad_rows(work, mesh.size), progress
+    return rows.on_devices(on_device, mesh, (program, rounds), own, jax.P(mesh.axis_names))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _from_devices(results: Tree, count: int, mesh: Mesh) -> Tree:
+    return rows.first_rows(jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), results), count, mesh)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mso_jax._core import trees
-from mso_jax._core.functions import Bundle
+from mso_jax._core.functions import BoundFunction
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.search.local.base import Outcome, Runner, in_batches
@@ -24,8 +24,8 @@ Embedding = Callable[[Tree], jax.Array]
 
 
 @tuned_jit
-def _embedded(space: Space, embed: Bundle, points: jax.Array) -> jax.Array:
-    return jax.vmap(lambda x: embed.open()(space.unflatten(x)).ravel())(points)
+def _embedded(space: Space, embed: BoundFunction, points: jax.Array) -> jax.Array:
+    return jax.vmap(lambda x: embed(space.unflatten(x)).ravel())(points)
 
 
 def coordinates_for(space: Space, embed: Embedding | None) -> Callable[[np.ndarray], np.ndarray]:
@@ -33,10 +33,10 @@ def coordinates_for(space: Space, embed: Embedding | None) -> Callable[[np.ndarr
     if embed is None:
         return lambda points: (points.astype(float) - space.center) / space.extent
 
+    bound = BoundFunction.of(embed, (), "embed", space.example)
+
     def raw(points: np.ndarray) -> np.ndarray:
-        return in_batches(lambda rows: _embedded(space, Bundle(embed), rows), 256, np.vstack([points, space.center]))[
-            :-1
-        ]
+        return in_batches(lambda rows: _embedded(space, bound, rows), 256, np.vstack([points, space.center]))[:-1]
 
     spread = np.ptp(raw(np.asarray(jax.jit(Space.sample, static_argnums=2)(space, jax.random.key(0), 256))), axis=0)
     return lambda points: raw(points).astype(float) / spread.max()

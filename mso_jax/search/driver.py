@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from tqdm.auto import tqdm
 
 from mso_jax._core.checks import check_between
-from mso_jax.engine.compiling import on_cpu
+from mso_jax.engine import cpu
 from mso_jax.search.found import Effort, Ending
 
 _ACCELERATOR_NUMBERS = 2**22  # in a round's starts: enough to fill a GPU between trips to the host
@@ -75,7 +75,7 @@ def starts_per_round(on_a_cpu: int, numbers_per_start: int) -> int:
     """A round's size for the backend at hand, from the size that suits a CPU."""
     return (
         on_a_cpu
-        if on_cpu()
+        if cpu.is_backend()
         else max(on_a_cpu, min(_ACCELERATOR_NUMBERS // numbers_per_start, _MOST_ACCELERATOR_STARTS))
     )
 

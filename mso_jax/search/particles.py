@@ -15,7 +15,7 @@ from mso_jax._core.checks import check_between, scalar_valued
 from mso_jax._core.functions import BoundFunction
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine import LaneProgram
 from mso_jax.engine.rows import as_rows, count_rows, in_groups, out_of_groups
 from mso_jax.minmax.hyperparameters import check_step
 

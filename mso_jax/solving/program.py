@@ -13,6 +13,7 @@ from mso_jax._core import trees
 from mso_jax._core.functions import BoundFunction, full_precision
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
+from mso_jax.engine import Pace
 from mso_jax.minmax.method import Driver, declared_domain, iterate, on_trial
 from mso_jax.solving.solution import History, Solution, Status
 from mso_jax.solving.stopping import RUNNING, Gauge, Watch, code
@@ -54,6 +55,10 @@ class SolveProgram:
     max_evals: Any
     method: optax.GradientTransformation
     history_length: int
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(steps=100, review_every=31, uneven=True, keeps_lane=self.history_length > 0)
 
     def domain(self, point: Tree) -> Domains:
         declared = declared_domain(self.method, point)

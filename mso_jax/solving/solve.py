@@ -1,10 +1,10 @@
 """`solve` and `solve_batch`."""
 
+import functools
 import math
-from typing import Any, cast
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 from mso_jax import domains, engine
 from mso_jax._core import trees
 from mso_jax._core.checks import check_between
-from mso_jax._core.functions import BoundFunction, as_arguments
+from mso_jax._core.functions import BoundFunction
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.engine.compiling import is_eager
+from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.engine.rows import as_rows, count_rows, mesh_of
 from mso_jax.minmax.auto_eg import auto_eg
 from mso_jax.minmax.operators import Operator
@@ -60,8 +60,8 @@ def solve(
     >>> bool(solution.converged), [round(float(part), 3) for part in solution.value]
     (True, [1.0, 2.0])
     """
-    program = _program(F, method, args, domain, tol, max_evals, history)
     start = trees.as_floats(z0, "z0")
+    program = _program(BoundFunction.of(F, args, "F", start), method, domain, tol, max_evals, history)
     _check_history(program, start)
     return _solve_one(program, start, is_eager())
 
@@ -90,28 +90,27 @@ def solve_batch(
         mesh: Devices to split the starts over. None is the mesh that they already lie on, if any.
     """
     starts = as_rows(starts, "starts")
-    shared, own = _split_args(as_arguments(args), args_axes, count_rows(starts))
-    program = _program(F, method, shared, domain, tol, max_evals, history)
+    operator, own = BoundFunction.of_rows(F, args, "F", trees.row_like(starts), args_axes, count_rows(starts))
+    program = _program(operator, method, domain, tol, max_evals, history)
     _check_history(program, starts)
     return _run(program, Item(starts, own), is_eager(), mesh or mesh_of(starts))
 
 
 def _run(program: SolveProgram, items: Item, eager: bool, mesh: Mesh | None = None) -> Solution:
-    together = program.history_length > 0
     if eager:
-        return engine.run(program, items, together=together, narrowing=True, cheap=True, mesh=mesh)
-    solution = engine.run(*jax.lax.stop_gradient((program, items)), together=together, mesh=mesh)
+        return engine.run(program, items, mesh=mesh)
+    solution = engine.run(*jax.lax.stop_gradient((program, items)), mesh=mesh)
     return with_implicit_gradients(jax.lax.stop_gradient(solution), program, items)
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(tuned_jit, static_argnums=2)
 def _solve_one(program: SolveProgram, start: Tree, eager: bool) -> Solution:
     batch = _run(program, Item(jax.tree.map(lambda leaf: leaf[None], start), {}), eager)
     return jax.tree.map(lambda leaf: leaf[0], batch)
 
 
 def _program(
-    F: Operator, method: Any, args: tuple[Any, ...], domain: Domains, tol: Any, max_evals: Any, history: bool
+    operator: BoundFunction, method: Any, domain: Domains, tol: Any, max_evals: Any, history: bool
 ) -> SolveProgram:
     method = auto_eg() if method is None else method
     if not (hasattr(method, "init") and hasattr(method, "update")):
@@ -125,7 +124,7 @@ def _program(
     elif history:
         raise ValueError("max_evals must be a Python number when history=True, because it sets a shape")
     length = int(max_evals) if history else 0
-    return SolveProgram(BoundFunction.of(F, args, "F", None), domain, tol, max_evals, method, length)
+    return SolveProgram(operator, domain, tol, max_evals, method, length)
 
 
 def _check_history(program: SolveProgram, starts: Tree) -> None:
@@ -135,23 +134,3 @@ def _check_history(program: SolveProgram, starts: Tree) -> None:
             f"history=True would take {math.ceil(needed / 1024**3)} GiB (the limit is "
             f"{MAX_HISTORY_BYTES // 1024**3}); lower max_evals from {program.history_length}, or use fewer starts"
         )
-
-
-def _split_args(args: tuple[Any, ...], axes: Any, count: int) -> tuple[tuple[Any, ...], dict[int, jax.Array]]:
-    """The shared arguments, with placeholders, and the batched leaves by position."""
-    leaves, structure = jax.tree.flatten(args)
-    try:
-        axes = tuple(axes) if isinstance(axes, list) else axes
-        axis_of_leaf = cast(Any, structure).flatten_up_to(jax.tree.broadcast(axes, args, is_leaf=lambda x: x is None))
-    except ValueError as error:
-        raise ValueError(f"args_axes must be None, an integer, or a tuple that matches args: {error}") from None
-    own = {}
-    for position, (leaf, axis) in enumerate(zip(leaves, axis_of_leaf)):
-        if axis is not None:
-            if not -np.ndim(leaf) <= axis < np.ndim(leaf) or np.shape(leaf)[axis] != count:
-                raise ValueError(
-                    f"args_axes batches axis {axis} of an argument of shape {np.shape(leaf)}, "
-                    f"but there are {count} starts"
-                )
-            own[position], leaves[position] = jnp.moveaxis(jnp.asarray(leaf), axis, 0), False
-    return jax.tree.unflatten(structure, leaves), own

@@ -14,7 +14,7 @@ import pytest
 import mso_jax as mso
 from mso_jax import engine
 from mso_jax.apps import cuts, sparse, symmetry
-from mso_jax.engine import plan
+from mso_jax.engine import cpu, plan
 from mso_jax.learned import training, update
 from tests.helpers import METHODS, assert_portable, build
 
@@ -56,8 +56,9 @@ def test_virtual_devices_and_two_processes_match_one_device(expected, tmp_path):
 
 
 @pytest.fixture
-def accelerator_layout(monkeypatch):
-    monkeypatch.setattr(plan, "on_cpu", lambda: False)
+def accelerator_layout():
+    with cpu.using(cpu.Trick.NONE):
+        yield
 
 
 @pytest.mark.usefixtures("accelerator_layout")
@@ -73,7 +74,7 @@ def test_implicit_gradients_lower_for_accelerators():
 
 
 def test_accelerator_layout_gives_the_same_answers(accelerator_layout, monkeypatch):
-    monkeypatch.setattr(plan, "_ACCELERATOR_BYTES", 4096)  # forces refilling
+    monkeypatch.setattr(plan, "_PLAIN_BYTES", 4096)  # forces refilling
     targets = jnp.linspace(1, 4, 500)[:, None] * jnp.ones(20)
     solved = mso.solve_batch(lambda z, c: z**2 - c, targets, mso.mdeg(0.1), (targets,), args_axes=0)
     np.testing.assert_allclose(solved.value, targets**0.5, rtol=1e-5)

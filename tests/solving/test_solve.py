@@ -81,18 +81,12 @@ def test_underflow_and_tiny_steps_are_not_convergence():
     assert mso.solve(lambda z: z - 1, 3.0, mso.gda(1e-12)).status == Status.PRECISION_LIMIT
 
 
-def test_new_args_and_equal_methods_do_not_recompile():
-    traces = []
-
-    def F(z, c):
-        traces.append(c)
-        return z**2 - c
-
-    mso.solve(F, 3.0, mso.mdeg(0.05), (1.0,))
-    once = len(traces)
+def test_new_args_and_equal_methods_do_not_recompile(compilations):
+    mso.solve(square_less, 3.0, mso.mdeg(0.05), (1.0,))
+    compilations.clear()
     for c in np.linspace(1, 9, 10).tolist():
-        assert mso.solve(F, 3.0, mso.mdeg(0.05), (c,)).value == pytest.approx(c**0.5, rel=1e-5)
-    assert len(traces) == once
+        assert float(mso.solve(square_less, 3.0, mso.mdeg(0.05), (c,)).value) == pytest.approx(c**0.5, rel=1e-5)
+    assert not compilations
 
 
 def test_args_may_hold_anything_and_f_may_be_unhashable():
@@ -204,8 +198,8 @@ def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):
     """Each start moves 1 a step from its own whole number to 0, so its count and its end are known."""
     distances = np.random.default_rng(0).integers(1, 20, count)
     distances[::97], distances[::1000], distances[-1] = 4000, 90_000, 30_000
-    widths, run_shares = [], engine.running._run_shares
-    monkeypatch.setattr(engine.running, "_run_shares", lambda *call: widths.append(call[-1].width) or run_shares(*call))
+    widths, narrowed = [None], engine.running._narrowed
+    monkeypatch.setattr(engine.running, "_narrowed", lambda *call: widths.append(call[-1]) or narrowed(*call))
     F = lambda z, label: jnp.sign(z - label)
     labels = np.arange(count, dtype="f4")
     starts = np.repeat((labels + distances)[:, None], size, axis=1)

@@ -8,20 +8,15 @@ import jax
 import jaxlib
 from jax.extend import core
 
-from mso_jax.engine.compiling import on_cpu
-from mso_jax.engine.cpu.scalarize import bind
+from mso_jax._core.programs import FACTORISATIONS, bind, equations
+from mso_jax.engine import cpu
 
 _CAN_DEADLOCK = jaxlib.__version__.startswith(("0.10.", "0.11.0", "0.11.1"))
-_LAPACK = frozenset(
-    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd triangular_solve
-    tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
-)
 _INLINE_WORK = 2048  # matrices x side^3, safely below the size at which jaxlib splits a batch
 
 
 def _uses(jaxpr: core.Jaxpr, names: frozenset[str]) -> bool:
-    inner = core.subjaxprs(jaxpr)
-    return any(eqn.primitive.name in names for eqn in jaxpr.eqns) or any(_uses(part, names) for part in inner)
+    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
 
 
 def _rewritten(program: Any, names: frozenset[str], replace: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
@@ -60,12 +55,12 @@ def with_inline_lapack(function: Callable[..., Any], one_row: core.ClosedJaxpr |
     jaxlib hands a large batch to its thread pool and waits, even from inside that pool, so as many such calls as
     there are cores wait for ever. Giving the program that `function` maps, `one_row`, can save a trace.
     """
-    if not (_CAN_DEADLOCK and on_cpu()) or (one_row is not None and not _uses(one_row.jaxpr, _LAPACK)):
+    if not (_CAN_DEADLOCK and cpu.is_backend()) or (one_row is not None and not _uses(one_row.jaxpr, FACTORISATIONS)):
         return function
 
     def call(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = core.jaxpr_as_fun(_rewritten(traced, _LAPACK, _in_small_batches))(*jax.tree.leaves(args))
+        results = core.jaxpr_as_fun(_rewritten(traced, FACTORISATIONS, _in_small_batches))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call

@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from mso_jax._core.programs import CALLS, bind, entries, equations
+
 MAX_ELEMENTS = 16
 """Larger arrays stay whole."""
 
@@ -35,18 +37,17 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 _MOVES = frozenset(
     "broadcast_in_dim concatenate iota pad reshape rev slice split squeeze stack transpose unstack".split()  # noqa: SIM905
 )
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+# Sums of narrower floats are accumulated in float32, and complex numbers are not ordered, so those stay whole.
+_DTYPES = frozenset(map(np.dtype, "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64".split()))  # noqa: SIM905
 
 
 def is_small(aval: Any) -> bool:
-    return isinstance(getattr(aval, "dtype", None), np.dtype) and 0 < math.prod(aval.shape) <= MAX_ELEMENTS
+    return getattr(aval, "dtype", None) in _DTYPES and 0 < math.prod(aval.shape) <= MAX_ELEMENTS
 
 
 def is_all_small(jaxpr: core.Jaxpr) -> bool:
     """Whether every array in a program is small. Crossing to large ones and back costs more than it gains."""
-    variables = (*jaxpr.invars, *jaxpr.constvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
-    sizes = (math.prod(getattr(var.aval, "shape", ())) for var in variables)
-    return max(sizes, default=0) <= MAX_ELEMENTS and all(map(is_all_small, core.subjaxprs(jaxpr)))
+    return all(entries(var) <= MAX_ELEMENTS for eqn in equations(jaxpr) for var in (*eqn.invars, *eqn.outvars))
 
 
 def is_plain_arithmetic(jaxpr: core.Jaxpr) -> bool:
@@ -54,14 +55,14 @@ def is_plain_arithmetic(jaxpr: core.Jaxpr) -> bool:
 
     def is_plain(eqn: core.JaxprEqn) -> bool:
         name, avals = eqn.primitive.name, cast(Any, [var.aval for var in (*eqn.invars, *eqn.outvars)])
-        known = any(name in group for group in (_ELEMENTWISE, _REDUCTIONS, _MOVES, _CALLS))
+        known = any(name in group for group in (_ELEMENTWISE, _REDUCTIONS, _MOVES, CALLS))
         return all(map(is_small, avals)) and (known or _is_simple_product(name, avals))
 
-    return all(map(is_plain, jaxpr.eqns)) and all(map(is_plain_arithmetic, core.subjaxprs(jaxpr)))
+    return all(map(is_plain, equations(jaxpr)))
 
 
 def _is_simple_product(name: str, avals: list[Any]) -> bool:
-    return name == "dot_general" and len({aval.dtype for aval in avals}) == 1
+    return name == "dot_general" and len({aval.dtype for aval in avals}) == 1 and avals[0].dtype != bool
 
 
 def _grid(scalars: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
@@ -117,7 +118,7 @@ def _rearrange(eqn: core.JaxprEqn, ids: list[np.ndarray]) -> Any:
     match eqn.primitive.name:
         case "squeeze" | "reshape" if params.get("dimensions") is None or eqn.primitive.name == "squeeze":
             return [first]
-        case "broadcast_in_dim":
+        case "broadcast_in_dim" if list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"]):
             sizes = dict(zip(params["broadcast_dimensions"], first.shape))
             return [np.broadcast_to(first.reshape([sizes.get(i, 1) for i in range(len(shape))]), shape)]
         case "slice":
@@ -154,12 +155,6 @@ def _contract(eqn: core.JaxprEqn, left: np.ndarray, right: np.ndarray) -> list[A
         for row in rows
         for column in columns
     ]
-
-
-def bind(eqn: core.JaxprEqn, *operands: Any) -> Any:
-    """Applies a traced operation to other operands."""
-    with eqn.ctx.manager:
-        return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
 
 
 def _on_scalars(eqn: core.JaxprEqn, inputs: list[Value]) -> list[list[Any]] | None:
@@ -199,8 +194,8 @@ def evaluate(program: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
     for eqn in jaxpr.eqns:
         operands = [read(var) for var in eqn.invars]
         outvars: Any = eqn.outvars
-        if _CALLS.get(eqn.primitive.name) in eqn.params:
-            results = evaluate(eqn.params[_CALLS[eqn.primitive.name]], operands)
+        if CALLS.get(eqn.primitive.name) in eqn.params:
+            results = evaluate(eqn.params[CALLS[eqn.primitive.name]], operands)
         elif (scalars := _on_scalars(eqn, operands)) is not None:
             results = [Value.of_scalars(part, var.aval.shape) for part, var in zip(scalars, outvars)]
         else:
@@ -208,3 +203,21 @@ def evaluate(program: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
             results = [Value(array) for array in (whole if eqn.primitive.multiple_results else [whole])]
         known.update(zip(outvars, results))
     return [read(var) for var in jaxpr.outvars]
+
+
+def call(
+    program: core.ClosedJaxpr, shared: Sequence[Any], columns: Sequence[Any], split_inputs: bool, split_outputs: bool
+) -> list[Any]:
+    """`program(*shared, *columns)`, where each small input or output is split into its elements if asked."""
+    remaining = iter(columns)
+    inputs = [
+        Value.of_scalars([next(remaining) for _ in range(aval.size)], aval.shape)
+        if split_inputs and is_small(aval)
+        else Value(next(remaining))
+        for aval in program.in_avals[len(shared) :]
+    ]
+    return [
+        column
+        for value, aval in zip(evaluate(program, [*map(Value, shared), *inputs]), program.out_avals)
+        for column in (value.grid.flat if split_outputs and is_small(aval) else [value.whole])
+    ]

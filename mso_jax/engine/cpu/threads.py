@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 
-from mso_jax.engine.compiling import cpu_options, is_eager, on_cpu
+from mso_jax._core import trees
+from mso_jax.engine import cpu
+from mso_jax.engine.compiling import is_eager, jitted_for
 
 # With a thread on each core already, splitting a kernel across threads only adds waiting.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
@@ -21,7 +23,8 @@ def _cores() -> int:
 
 def usable_threads(wanted: int) -> int:
     """Several CPU devices share the cores already, and their arrays may lie on any of them."""
-    return min(wanted, _cores()) if wanted > 1 and on_cpu() and jax.local_device_count() == 1 and is_eager() else 1
+    usable = wanted > 1 and cpu.Trick.THREADS in cpu.tricks() and jax.local_device_count() == 1 and is_eager()
+    return min(wanted, _cores()) if usable else 1
 
 
 @functools.cache
@@ -37,20 +40,17 @@ class _Executable:
 
 def threaded(function: Callable[..., Any]) -> Callable[[Any, Sequence[Any]], list[Any]]:
     """Maps `(static, calls)` to `[function(*call, static) for call in calls]`, for calls of the same shapes."""
-    options = cpu_options() | _ONE_THREAD
-    jitted = jax.jit(lambda call, static: function(*call, static), static_argnums=1, compiler_options=options)
 
     # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.
-    @jax.jit(static_argnums=1)
     def executable(call: Any, static: Any) -> _Executable:
-        avals = jax.tree.map(jax.typeof, call)
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), avals)
+        jitted = jax.jit(lambda call: function(*call, static), compiler_options=cpu.compiler_options() | _ONE_THREAD)
         with jax.core.eval_context():
-            return _Executable(jitted.lower(shapes, static).compile())
+            return _Executable(jitted.lower(jax.tree.map(trees.form_of, call)).compile())
 
     def run(static: Any, calls: Sequence[Any]) -> list[Any]:
         # Threads do not inherit JAX's context managers, so compile here and pass on the one that shapes inputs.
-        compiled, x64 = executable(calls[0], static).call, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        compiled = jitted_for(executable, (calls[0], static), (1,), {})(calls[0], static).call
+        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def start(call: Any) -> Any:
             with jax.enable_x64(x64):

@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax import engine
+from mso_jax.engine import LaneProgram
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.engine.cpu.lapack import with_inline_lapack
-from mso_jax.engine.lanes import LaneProgram
 from mso_jax.engine.rows import to_host
 from mso_jax.search.driver import Budget, starts_per_round
 from mso_jax.search.space import Space

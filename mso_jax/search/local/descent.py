@@ -14,6 +14,7 @@ from mso_jax import engine
 from mso_jax._core import trees
 from mso_jax._core.checks import scalar_valued
 from mso_jax._core.functions import BoundFunction, full_precision
+from mso_jax.engine import LaneProgram
 from mso_jax.engine.rows import to_host
 from mso_jax.search.local import curvature
 from mso_jax.search.local.base import FRESH_STRIDE, Outcome, Start
@@ -60,7 +61,7 @@ class State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Descent:
+class Descent(LaneProgram):
     objective: BoundFunction
     space: Space
 

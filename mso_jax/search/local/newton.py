@@ -12,7 +12,7 @@ from mso_jax import domains
 from mso_jax._core import trees
 from mso_jax._core.functions import BoundFunction, full_precision
 from mso_jax._core.linear import solve_dense
-from mso_jax.engine.lanes import LaneProgram
+from mso_jax.engine import LaneProgram
 from mso_jax.search.local.base import FRESH_STRIDE, Outcome, Start
 from mso_jax.search.space import Space
 
