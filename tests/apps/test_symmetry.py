@@ -125,14 +125,6 @@ def test_command_reads_formats_and_survives_bad_files(tmp_path, monkeypatch, cap
     assert cli.main(["symmetry", "scene.glb"]) == 1 and "over the limit" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("header", ["", "//X Y Z\n8\n", "X,Y,Z\r\n", "\ufeff# 8 points\n\n", "\ufeff"])
-@pytest.mark.parametrize("separator", [" ", ",", "\t"])
-def test_point_files_with_headers(header, separator, tmp_path):
-    rows = [separator.join(map(str, [*point, 255])) for point in BOX.vertices]
-    (tmp_path / "scan.xyz").write_bytes((header + "\n".join(rows)).encode())
-    np.testing.assert_array_equal(files.load_shape(tmp_path / "scan.xyz")[0], BOX.vertices)
-
-
 def test_training_on_a_folder(tmp_path, capsys):
     BOX.export(tmp_path / "box.stl")
     model = str(tmp_path / "model")

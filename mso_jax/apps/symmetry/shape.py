@@ -24,10 +24,14 @@ def _area_vectors(corners: np.ndarray) -> np.ndarray:
     return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2
 
 
+def check_count(vertices: int, faces: int = 0) -> None:
+    if (count := max(faces, vertices // 3) if faces else vertices) > MAX_ELEMENTS:
+        raise ValueError(f"the shape has {count:,} triangles or points, over the limit of {MAX_ELEMENTS:,}")
+
+
 def _corners(vertices: Any, faces: Any) -> np.ndarray:
     """Triangles of shape (n, 3, 3), or distinct points of shape (n, 1, 3)."""
-    if (count := len(vertices if faces is None else faces)) > MAX_ELEMENTS:
-        raise ValueError(f"the shape has {count:,} triangles or points, over the limit of {MAX_ELEMENTS:,}")
+    check_count(len(vertices), 0 if faces is None else len(faces))
     points = finite_array(vertices, "vertices", 2).astype(float)
     if points.shape[1] != 3:
         raise ValueError(f"vertices must have shape (n, 3), got {points.shape}")
