@@ -1,6 +1,5 @@
 """What the commands share."""
 
-import collections
 import pathlib
 import sys
 from collections.abc import Callable, Sequence
@@ -30,13 +29,3 @@ def for_each(files: Sequence[pathlib.Path], work: Callable[[pathlib.Path], None]
             complain(error if str(error).startswith(str(file)) else f"{file}: {error}")
             status = 1
     return status
-
-
-def output_names(files: Sequence[pathlib.Path], folder: pathlib.Path, ending: str) -> dict[pathlib.Path, pathlib.Path]:
-    """A different output file in `folder` for each input, even where inputs share a name."""
-    seen, names = collections.Counter[str](), {}
-    for file in files:
-        seen[file.stem.lower()] += 1
-        repeat = seen[file.stem.lower()]
-        names[file] = folder / f"{file.stem}{f' ({repeat})' if repeat > 1 else ''}.{ending}"
-    return names

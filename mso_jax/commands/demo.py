@@ -9,10 +9,12 @@ import numpy as np
 
 import mso_jax as mso
 from mso_jax import plot
+from mso_jax.commands.pictures import is_free
 from mso_jax.problems import Problem
 from mso_jax.problems.conics import conic_test_tasks
 
 _DRAWN = ("extragradient", "mdeg", "auto_eg")
+_TITLE = "Drawn by mso demo"
 _TABLE_STARTS, _BUDGET = 512, 30_000
 
 
@@ -82,13 +84,17 @@ def demo(out: pathlib.Path = pathlib.Path("mso_demo.png"), starts: int = 65_536,
     """Solve three hard min-max problems with each method, train a small operator, and draw both.
 
     Args:
-        out: Where to write the figure.
+        out: Where to write the figure: a PNG, PDF or SVG file.
         starts: Starts for the timed batch.
         steps: Training steps.
     """
     figure, axes = plot.figure(2, 3)
     if not out.parent.is_dir():
         raise FileNotFoundError(f"--out is in a folder that does not exist: {out.parent}")
+    if out.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ValueError(f"--out must end in .png, .pdf or .svg, got {out}")
+    if not is_free(out, _TITLE):
+        raise FileExistsError(f"{out} exists and is not the demo's figure; choose another --out")
     quadratic, polar, forsaken = problems = [mso.problems.quadratic(), mso.problems.polar(), mso.problems.forsaken()]
     _table(problems)
     _many_starts(forsaken, starts)
@@ -96,5 +102,5 @@ def demo(out: pathlib.Path = pathlib.Path("mso_demo.png"), starts: int = 65_536,
     _paths(polar, [0.9, 0.9], 1500, axes[0, 1])
     _paths(forsaken, [1.2, -1.2], 1500, axes[0, 2])
     _learned(axes[1], steps)
-    figure.savefig(out, dpi=100)
+    figure.savefig(out, dpi=100, metadata={"Title": _TITLE})
     print(f"Wrote {out}")

@@ -8,11 +8,13 @@ from typing import Any, Literal
 import jax
 
 from mso_jax import plot
-from mso_jax.commands.common import Data, Files, Model, for_each, output_names
+from mso_jax.commands.common import Data, Files, Model, for_each
+from mso_jax.commands.pictures import save_picture
 
 
 def _read(data: pathlib.Path, split: str | None, usual: str, max_objects: int | None) -> Any:
-    from mso_jax.apps.detection.datasets import default_split, read_dataset
+    from mso_jax.apps.detection import read_dataset
+    from mso_jax.apps.detection.formats import default_split
 
     dataset = read_dataset(data, split or default_split(data, usual), max_objects)
     print(f"{data}: {dataset}", file=sys.stderr)
@@ -77,7 +79,6 @@ def predict(model: Model, images: Files, /, json: bool = False, draw: pathlib.Pa
     from mso_jax.apps.detection import load_detector
 
     detector, records = load_detector(model), []
-    pictures = output_names(images, draw or pathlib.Path(), "boxes.png")
 
     def work(file: pathlib.Path) -> None:
         found = detector.predict(file)
@@ -87,8 +88,8 @@ def predict(model: Model, images: Files, /, json: bool = False, draw: pathlib.Pa
                 print(file, *(f"{number:.1f}" for number in box), f"{score:.4f}", sep="\t")
         if draw is not None:
             draw.mkdir(parents=True, exist_ok=True)
-            plot.detections(file, found).save(pictures[file])
-            plot.rollout_steps(file, detector).save(pictures[file].with_suffix("").with_suffix(".steps.png"))
+            save_picture(plot.detections(file, found), file, draw, "boxes")
+            save_picture(plot.rollout_steps(file, detector), file, draw, "steps")
 
     status = for_each(images, work)
     if json:
@@ -96,7 +97,14 @@ def predict(model: Model, images: Files, /, json: bool = False, draw: pathlib.Pa
     return status
 
 
-def evaluate(model: Model, data: Data, /, split: str | None = None, max_objects: int | None = None) -> None:
+def evaluate(
+    model: Model,
+    data: Data,
+    /,
+    split: str | None = None,
+    max_objects: int | None = None,
+    rules: Literal["coco", "voc"] | None = None,
+) -> None:
     """Print precision, recall, F1 and AP at IoU 0.5, and the witness metrics WD and WP.
 
     Args:
@@ -104,7 +112,8 @@ def evaluate(model: Model, data: Data, /, split: str | None = None, max_objects:
         data: A COCO JSON file, a folder of them, or a Pascal VOC folder.
         split: The split to score; by default val, if there are several.
         max_objects: Leave out the images with more boxes than this.
+        rules: Whose way of scoring to follow; by default that of the data's format.
     """
     from mso_jax.apps import detection
 
-    print(detection.evaluate(detection.load_detector(model), _read(data, split, "val", max_objects)))
+    print(detection.evaluate(detection.load_detector(model), _read(data, split, "val", max_objects), rules=rules))

@@ -9,7 +9,8 @@ import jax
 import mso_jax as mso
 from mso_jax import plot as figures
 from mso_jax._core.checks import check_between
-from mso_jax.commands.common import Files, for_each, output_names
+from mso_jax.commands.common import Files, for_each
+from mso_jax.commands.pictures import rendered, save_picture
 
 
 def _vector(values: Any, digits: int) -> str:
@@ -56,7 +57,6 @@ def symmetry(
     if tolerance is not None:
         check_between("--tolerance", tolerance, 0, 0.5)
     source = method if model is None else mso.load_prox(model, symmetry_family())
-    pictures = output_names(files, pathlib.Path(), "symmetry.png")
 
     def work(file: pathlib.Path) -> None:
         vertices, faces = load_shape(file)
@@ -65,7 +65,7 @@ def symmetry(
         if plot:
             canvas, axes = figures.figure(1, 1, size=7, projection="3d")
             figures.mirror_planes(vertices, faces, found, axes[0, 0]).set_title(file.name, parse_math=False)
-            canvas.savefig(pictures[file], dpi=100)
+            save_picture(rendered(canvas), file, pathlib.Path(), "symmetry")
 
     return for_each(files, work)
 

@@ -10,8 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from mso_jax import cli
 from mso_jax.apps.detection import evaluate, load_detector, read_dataset, resnet, train_detector
-from mso_jax.apps.detection.detector import in_pixels
-from mso_jax.apps.detection.scoring import score
+from tests.apps.test_detection_files import write_coco
 from tests.helpers import assert_portable
 
 QUICK = {"resolution": 96, "width": 64, "batch_points": 32, "progress": False}
@@ -26,12 +25,6 @@ def scene(random, count, size=(128, 96)):
         ImageDraw.Draw(image).rectangle((x, y, x + side - 1, y + side - 1), (230, 230, 230))
         boxes.append([x, y, side, side])
     return image, boxes
-
-
-def write_coco(file, listed, **extra):
-    images = [{"id": number, "file_name": name} for number, name in enumerate(listed)]
-    boxes = [{"image_id": number, "bbox": box, **extra} for number, name in enumerate(listed) for box in listed[name]]
-    file.write_text(json.dumps({"images": images, "annotations": boxes}), "utf-8-sig")
 
 
 @pytest.fixture(scope="module")
@@ -128,48 +121,6 @@ def test_no_weights_is_a_clear_error(monkeypatch, tmp_path):
         resnet.pretrained("resnet18")
     with pytest.raises(OSError, match="cannot read the weights"):
         resnet.pretrained("resnet18", tmp_path)
-
-
-def test_coco_quirks(tmp_path):
-    for name in ("a.png", "b.png"):
-        Image.new("RGB", (100, 50)).save(tmp_path / name)
-    listed = {"a.png": [[10, 10, 20, 0], [90, 40, 30, 30], [1, 2, 3, 4]], "b.png": [], "absent.png": [[1, 1, 2, 2]]}
-    write_coco(tmp_path / "labels.json", listed)
-    dataset = read_dataset(tmp_path)
-    assert dataset.notes == {"empty boxes dropped": 1, "boxes clipped to the frame": 1, "absent images skipped": 1}
-    np.testing.assert_allclose(in_pixels(dataset.examples[0].boxes, (100, 50)), [[90, 40, 10, 10], [1, 2, 3, 4]])
-    assert dataset.examples[1].boxes.shape == (0, 4) and len(read_dataset(tmp_path, max_objects=1).examples) == 1
-    write_coco(tmp_path / "labels.json", listed, iscrowd=1)
-    assert read_dataset(tmp_path).notes["crowd regions dropped"] == 4
-    (tmp_path / "labels.json").write_text('{"images": []}')
-    with pytest.raises(ValueError, match="lacks the key 'annotations'"):
-        read_dataset(tmp_path)
-
-
-def test_voc_quirks(tmp_path):
-    for name in ("Annotations", "JPEGImages", "ImageSets/Main"):
-        (tmp_path / name).mkdir(parents=True)
-    box = "<bndbox><xmin>45.7</xmin><ymin> 1 </ymin><xmax>60</xmax><ymax>20.5</ymax></bndbox>"
-    for name, split in (("my cell.1", "train"), ("b", "trainval")):
-        Image.new("L", (100, 50)).save(tmp_path / "JPEGImages" / f"{name}.JPG")
-        (tmp_path / "Annotations" / f"{name}.xml").write_text(
-            f"<annotation><object><part>{box}</part>{box}</object></annotation>"
-        )
-        (tmp_path / "ImageSets/Main" / f"{split}.txt").write_text(f"{name}\r\n\r\n", "utf-8-sig")
-    (example,) = read_dataset(tmp_path, "train").examples
-    np.testing.assert_allclose(in_pixels(example.boxes, example.size), [[45.7, 1, 14.3, 19.5]])
-    with pytest.raises(ValueError, match="it offers: train, trainval"):
-        read_dataset(tmp_path, "val")
-    (tmp_path / "Annotations" / "b.xml").write_text("<annotation>")
-    with pytest.raises(ValueError, match=r"b\.xml is not a valid"):
-        read_dataset(tmp_path, "trainval")
-
-
-def test_scores_of_a_worked_example():
-    truth = np.array([[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2], [0.2, 0.8, 0.1, 0.1]])
-    scores = score([(truth[[0, 0, 1]], np.array([0.5, 0.3, 0.2]), truth)])  # the second is a duplicate
-    assert scores[:4] == pytest.approx((2 / 3, 2 / 3, 2 / 3, (1 + 2 / 3) / 3))
-    assert score([(truth, np.ones(3), truth), (truth[:0], np.ones(0), truth[:0])]) == (1, 1, 1, 1, 0, 1)
 
 
 def test_the_coco_recipe_runs_on_real_data(data, tmp_path, capsys):

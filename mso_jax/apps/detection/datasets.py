@@ -2,38 +2,42 @@
 
 import collections
 import dataclasses
-import json
 import os
 import pathlib
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
+from typing import NamedTuple
 
 import numpy as np
 
+from mso_jax.apps.detection import formats, images
 from mso_jax.apps.detection.boxes import from_corners
-from mso_jax.apps.detection.images import shown_size
 
 MAX_OBJECTS = 2000
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
-# An image's file, or None if it is absent, and its boxes' corners in pixels.
-Listing = Iterator[tuple[pathlib.Path | None, list[list[float]]]]
+# For each EXIF orientation that swaps the axes, whether x and y are then reversed.
+_REVERSED = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 
 
 class Example(NamedTuple):
+    """One image. Boxes are rows `(centre x, centre y, width, height)`, as shares of the image as it is shown."""
+
     path: pathlib.Path
     size: tuple[int, int]
-    boxes: np.ndarray  # (centre x, centre y, width, height), as shares of the image
+    boxes: np.ndarray
+    difficult: tuple[int, ...] = ()  # the boxes that a score neither asks for nor counts as false
+    crowds: np.ndarray = np.zeros((0, 4))  # regions in which a score ignores detections
+    number: float = 0  # COCO's id, by which its rules order equal scores
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Labelled images, which stay on disk. `notes` counts what was left out or changed, by cause."""
+    """Labelled images, which stay on disk. `notes` counts what was left out or changed, by cause.
+
+    `rules` names the format, whose way of scoring `evaluate` follows.
+    """
 
     examples: list[Example]
     notes: dict[str, int]
+    rules: formats.Rules = "voc"
 
     def __str__(self) -> str:
         totals = f"{len(self.examples)} images, {sum(len(example.boxes) for example in self.examples)} boxes"
@@ -50,120 +54,64 @@ def read_dataset(path: str | os.PathLike[str], split: str | None = None, max_obj
         max_objects: Leaves out the images with more boxes than this.
     """
     path, notes = pathlib.Path(path), collections.Counter[str]()
-    examples = []
-    for file, listed in _listing(path, split, notes):
-        if file is None:
+    rules, entries = formats.listing(path, split, notes)
+    examples, hint = [], ""
+    for entry in entries:
+        if len(entry.labels) > MAX_OBJECTS:
+            raise ValueError(f"{entry.path} has {len(entry.labels)} boxes, over the limit of {MAX_OBJECTS}")
+        notes["crowd regions dropped"] += sum(label.crowd for label in entry.labels)
+        if not os.path.isfile(entry.path):
             notes["absent images skipped"] += 1
-        elif len(listed) > MAX_OBJECTS:
-            raise ValueError(f"{file} has {len(listed)} boxes, over the limit of {MAX_OBJECTS}")
-        elif (example := _example(file, listed, notes)) is not None:
+            hint = hint or f"; it tried {entry.path}"
+        elif (example := _example(entry, notes)) is not None:
             if max_objects is None or len(example.boxes) <= max_objects:
                 examples.append(example)
             else:
                 notes[f"images with over {max_objects} objects skipped"] += 1
-    dataset = Dataset(examples, dict(+notes))
+    dataset = Dataset(examples, dict(+notes), rules)
     if not examples:
-        raise ValueError(f"{path} gives no usable image ({dataset})")
+        raise ValueError(f"{path} gives no usable image ({dataset}){hint}")
     return dataset
 
 
-def _example(file: pathlib.Path, listed: list[list[float]], notes: collections.Counter[str]) -> Example | None:
+def _example(entry: formats.Entry, notes: collections.Counter[str]) -> Example | None:
     try:
-        size = shown_size(file)
+        size, orientation = images.inspect(entry.path)
     except ValueError:
         notes["unreadable images skipped"] += 1
         return None
-    ends = np.reshape(listed, (-1, 4)) / np.tile(size, 2)
+    if (ends := _as_shown(entry, size, orientation, notes)) is None:
+        notes["images of another shape than their labels declare skipped"] += 1
+        return None
     clipped = ends.clip(0, 1)
     solid = np.all(clipped[:, 2:] > clipped[:, :2], axis=1)
-    notes["empty boxes dropped"] += int(np.sum(~solid))
-    notes["boxes clipped to the frame"] += int(np.sum(solid & np.any(ends != clipped, axis=1)))
-    return Example(file, size, from_corners(clipped[solid]))
+    crowd = np.array([label.crowd for label in entry.labels], bool)
+    kept = solid & ~crowd
+    difficult = np.flatnonzero(np.array([label.difficult for label in entry.labels], bool)[kept]).tolist()
+    notes["empty boxes dropped"] += int(np.sum(~solid & ~crowd))
+    notes["boxes clipped to the frame"] += int(np.sum(kept & np.any(np.abs(ends - clipped) > 1e-9, axis=1)))
+    notes["boxes marked difficult"] += len(difficult)
+    boxes = from_corners(clipped)
+    return Example(entry.path, size, boxes[kept], tuple(difficult), boxes[solid & crowd], entry.number)
 
 
-def _choices(path: pathlib.Path) -> dict[str, pathlib.Path]:
-    """The annotation sets at a path, by the name that `split` is matched against."""
-    if not path.is_dir():
-        if not path.is_file():
-            raise FileNotFoundError(f"there is no file or folder at {path}")
-        return {path.stem: path}
-    if lists := sorted(path.glob("ImageSets/Main/*.txt")):
-        return {file.stem: file for file in lists}
-    if any(path.glob("*.xml")) or any(path.glob("[Aa]nnotations/*.xml")):
-        return {"": path}
-    files = sorted([*path.glob("*.json"), *path.glob("*/*.json")])
-    files = [file for file in files if file.name.startswith("instances")] or files
-    folders = sorted({file.parent for file in path.glob("*/*.xml")})
-    return {str(item.relative_to(path).with_suffix("")): item for item in folders or files}
+def _same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool:
+    """Whether two sizes are in one proportion, but for rounding the smaller to whole pixels."""
+    return abs(first[0] * second[1] - first[1] * second[0]) <= max(sum(first), sum(second))
 
 
-def default_split(path: str | os.PathLike[str], wanted: str) -> str | None:
-    """`wanted`, unless the data has a single set of annotations."""
-    return wanted if len(_choices(pathlib.Path(path))) > 1 else None
-
-
-def _listing(path: pathlib.Path, split: str | None, notes: collections.Counter[str]) -> Listing:
-    if not (choices := _choices(path)):
-        raise ValueError(f"{path} holds neither COCO JSON files nor Pascal VOC XML files")
-    word = rf"(?<![a-z]){re.escape(split or '')}(id|idation)?(?![a-z])"
-    names = [split] if split in choices else [name for name in choices if split is None or re.search(word, name, re.I)]
-    if len(names) != 1:
-        problem = "has several splits" if split is None else f"has no single split {split!r}"
-        raise ValueError(f"{path} {problem}; it offers: {', '.join(filter(None, choices)) or 'none'}")
-    chosen = choices[names[0]]
-    if chosen.is_dir():
-        return _voc(chosen, None)
-    if chosen.suffix == ".txt" and path.is_dir():
-        return _voc(path, chosen)
-    return _coco(chosen, notes)
-
-
-def _voc(root: pathlib.Path, names: pathlib.Path | None) -> Listing:
-    files = {file.stem: file for file in sorted([*root.glob("*.xml"), *root.glob("[Aa]nnotations/*.xml")])}
-    folders = [folder for folder in (root, root / "images", root / "JPEGImages") if folder.is_dir()]
-    images = {
-        file.stem: file for folder in folders for file in folder.iterdir() if file.suffix.lower() in _IMAGE_SUFFIXES
-    }
-    lines = files if names is None else map(str.strip, names.read_text("utf-8-sig").splitlines())
-    for name in filter(None, lines):
-        if name not in files:
-            raise ValueError(f"{names} lists {name!r}, which has no XML file in {root / 'Annotations'}")
-        try:
-            tree = ElementTree.parse(files[name])
-            fields = [
-                [box.findtext(tag, "") for tag in ("xmin", "ymin", "xmax", "ymax")]
-                for box in tree.findall("object/bndbox")
-            ]
-            boxes = [list(map(float, row)) for row in fields]
-        except (ElementTree.ParseError, ValueError) as error:
-            raise ValueError(f"{files[name]} is not a valid Pascal VOC file: {error}") from None
-        yield images.get(name) or images.get(pathlib.PureWindowsPath(tree.findtext("filename", "")).stem), boxes
-
-
-def _without_masks(record: dict[str, Any]) -> dict[str, Any]:
-    record.pop("segmentation", None)  # most of a COCO file; dropped as it is parsed
-    return record
-
-
-def _coco(file: pathlib.Path, notes: collections.Counter[str]) -> Listing:
-    try:
-        content = json.loads(file.read_bytes(), object_hook=_without_masks)
-        names = {str(image["id"]): image["file_name"].replace("\\", "/") for image in content["images"]}
-        boxes = collections.defaultdict(list)
-        for annotation in content["annotations"]:
-            x, y, width, height = map(float, annotation["bbox"])
-            if int(annotation.get("iscrowd") or 0):
-                notes["crowd regions dropped"] += 1
-            elif str(annotation["image_id"]) not in names:
-                notes["boxes of unlisted images dropped"] += 1
-            else:
-                boxes[str(annotation["image_id"])].append([x, y, x + width, y + height])
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{file} is not a valid COCO file: {cause}") from None
-    split = file.stem.rpartition("_")[2]
-    roots = (file.parent, file.resolve().parent.parent)
-    folders = [root / inner for root in roots for inner in (f"images/{split}", split, "images", "data", "")]
-    folders = [folder for folder in folders if folder.is_dir()]
-    for number, name in names.items():
-        yield next((folder / name for folder in folders if (folder / name).is_file()), None), boxes[number]
+def _as_shown(
+    entry: formats.Entry, size: tuple[int, int], orientation: int, notes: collections.Counter[str]
+) -> np.ndarray | None:
+    """The labels' corners as shares of the shown image, or None if the size that they declare does not fit it."""
+    declared = entry.declared_size if min(entry.declared_size) > 0 else size
+    ends = np.reshape([label.corners for label in entry.labels], (-1, 2, 2)) / declared
+    # The labels were made before the turn if their frame lies and the image stands, or the reverse.
+    if turned := orientation in _REVERSED and (declared[0] - declared[1]) * (size[0] - size[1]) < 0:
+        declared, ends = declared[::-1], ends[..., ::-1]
+        ends = np.where(_REVERSED[orientation], 1 - ends[:, ::-1], ends)
+    if not _same_shape(declared, size):
+        return None
+    notes["images whose labels were turned to their EXIF orientation"] += turned
+    notes["images whose labels were scaled to their size"] += declared != size
+    return ends.reshape(-1, 4)
