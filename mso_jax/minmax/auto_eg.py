@@ -1,4 +1,11 @@
-"""Extragradient with nothing to tune: MDEG with measured constants, and guarded Anderson leaps."""
+"""Extragradient with nothing to tune: MDEG with measured constants, and guarded Anderson leaps.
+
+phase            params is        next
+0                the start        trial 1
+1 to MAX_TRIALS  that trial       a leap, the next trial or a new anchor
+_NEW_ANCHOR      the new anchor   trial 1
+_LEAP            a model's zero   another leap; trial 1 if this one is kept, or else a new anchor
+"""
 
 from typing import NamedTuple
 
@@ -17,13 +24,17 @@ from mso_jax.minmax.mdeg import Farthest
 from mso_jax.minmax.method import MethodState, method
 from mso_jax.minmax.secants import Secants
 
-# `phase` is 0 at the start only, and counts an exploration's trial points from 1. Two codes lie above.
 _NEW_ANCHOR, _LEAP = MAX_TRIALS + 1, MAX_TRIALS + 2
 
 _DEFAULT_MEMORY = 10
 _PROBE = 1e-3  # the first step's length, over |z|
 _STEP, _TOO_LONG = 0.7, 1.05  # over the local Lipschitz constant
+_LEAST_PROJECTION = 0.1  # of a step; a shorter one would stall, so the trial point becomes the anchor
 _LEAPS_IN_A_ROW = 4
+_OVERSHOOT = 2  # over its prediction: a leap includes a step along F, which in a rotation raises the residual
+_GOOD_LEAP, _SLOW_LEAP, _HOPELESS_LEAP = 0.9, 0.95, 1 - 1e-5  # residuals, over the one to beat
+_LEVEL = (0.999, 1.01)  # likewise: between these the residual has levelled off
+_SLIDE_EVERY, _FIRST_RESET = 16, 32  # evaluations
 
 
 class Visit(NamedTuple):
@@ -34,58 +45,113 @@ class Visit(NamedTuple):
     tangent: Tree
 
 
-class Trust(NamedTuple):
-    """Decides on leaps. Each kept one lowers a bar on the residual, so they cannot cycle."""
-
-    bar: jax.Array
-    promise: jax.Array  # the residual that the model predicted for the pending leap
+class Leaps(NamedTuple):
+    to_beat: jax.Array  # a residual that each kept leap lowers, so that leaps cannot cycle
+    predicted: jax.Array  # the model's residual at the pending leap
     misses: jax.Array  # leaps since the last kept one
-
-    def keeps(self, residual: jax.Array) -> jax.Array:
-        # A leap includes one step along F, which in a rotation raises the residual a little.
-        return residual <= jnp.maximum(2 * self.promise, 0.9 * self.bar)
-
-    def after(self, residual: jax.Array, anchored: jax.Array, leapt: jax.Array, count: jax.Array) -> "Trust":
-        as_promised = leapt & (residual <= 2 * self.promise)
-        bar = jnp.where(as_promised, self.promise, jnp.where(leapt, jnp.inf, self.bar))
-        bar = jnp.where(anchored, jnp.minimum(bar, residual), self.bar)
-        # Passing close to a saddle sets a bar that nothing meets for long, so forget it ever more rarely.
-        bar = jnp.where((count >= 32) & (count & (count - 1) == 0), residual, bar)
-        return Trust(bar, self.promise, jnp.where(leapt, jnp.where(anchored, 0, self.misses + 1), self.misses))
+    slide: jax.Array  # the last leap's length along a face, in steps; 0 if it was an ordinary leap
 
 
 class Memory(NamedTuple):
     evals: jax.Array
     step: jax.Array
-    slide: jax.Array  # the last leap's step along a face, in steps; 0 if it was an ordinary leap
-    trust: Trust
+    leaps: Leaps
     last: Visit
     request: Request
     record: Farthest
     secants: Secants
 
 
+class Observation(NamedTuple):
+    """What one evaluation shows."""
+
+    here: Visit
+    secant: Visit  # the change since the previous evaluation
+    finite: jax.Array
+    residual: jax.Array
+    distance: jax.Array  # |dz|
+    change: jax.Array  # |dF|
+    exploring: jax.Array  # whether this is a trial point
+    leapt: jax.Array  # whether it is a leap
+    kept: jax.Array  # whether it is a leap that paid
+    anchored: jax.Array  # whether it becomes the anchor
+    sound: jax.Array  # whether it is a trial point that a short enough step reached
+
+
 def _init(params: Tree, pairs: int) -> MethodState:
     def zero(dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
         return jnp.zeros((), dtype or trees.scalar_dtype(params))
 
-    memory = Memory(
-        zero(jnp.int32),
-        zero(),
-        zero(),
-        Trust(zero() + jnp.inf, zero(), zero(jnp.int32)),
-        optax.tree.zeros_like(Visit(params, params, params)),
-        Request.blank(params),
-        Farthest.blank(params),
-        Secants.blank(params, max(1, min(pairs, trees.size(params)))),
-    )
+    leaps = Leaps(zero() + jnp.inf, zero(), zero(jnp.int32), zero())
+    last = optax.tree.zeros_like(Visit(params, params, params))
+    secants = Secants.blank(params, max(1, min(pairs, trees.size(params))))
+    memory = Memory(zero(jnp.int32), zero(), leaps, last, Request.blank(params), Farthest.blank(params), secants)
     return MethodState(zero(jnp.int32), optax.tree.zeros_like(params), memory)
 
 
-def _measured_step(step: jax.Array, reach: jax.Array, after_probe: jax.Array) -> jax.Array:
-    """The next step from `reach`, the local 1/L. It at most doubles unless it is far too short."""
-    catch_up = jnp.where(after_probe, jnp.minimum(reach, step / _PROBE), jnp.minimum(0.1 * reach, 10 * step))
-    return jnp.minimum(_STEP * reach, jnp.maximum(2 * step, catch_up))
+def _observe(phase: jax.Array, old: Memory, params: Tree, value: Tree, domain: Domains) -> Observation:
+    """A non-finite evaluation repeats the previous one, and so adds nothing to the model."""
+    first, leapt, exploring = phase == 0, phase == _LEAP, (phase > 0) & (phase < _NEW_ANCHOR)
+    finite = jnp.isfinite(trees.norm(value))
+    last = old.last._replace(tangent=old.last.value) if domain is None else old.last
+    here = where(finite | first, Visit(params, value, domains.tangent(domain, params, value)), last)
+    secant = where(first, optax.tree.zeros_like(here), optax.tree.sub(here, last))
+    residual, distance, change = trees.norm(here.tangent), trees.norm(secant.point), trees.norm(secant.value)
+    kept = leapt & finite & (residual <= jnp.maximum(_OVERSHOOT * old.leaps.predicted, _GOOD_LEAP * old.leaps.to_beat))
+    anchored = first | ((phase == _NEW_ANCHOR) & finite) | kept
+    sound = exploring & finite & ~(old.step > _TOO_LONG * (distance / change))
+    return Observation(here, secant, finite, residual, distance, change, exploring, leapt, kept, anchored, sound)
+
+
+def _next_step(old: Memory, seen: Observation) -> jax.Array:
+    """A share of the local 1/L. It at most doubles, unless it is the probe or far too short."""
+    reach, size = seen.distance / seen.change, trees.norm(seen.here.point)
+    after_probe, catch_up = jnp.minimum(reach, old.step / _PROBE), jnp.minimum(0.1 * reach, 10 * old.step)
+    measured = jnp.minimum(_STEP * reach, jnp.maximum(2 * old.step, jnp.where(old.evals == 1, after_probe, catch_up)))
+    step = jnp.where(seen.exploring, measured, jnp.where(seen.kept, jnp.minimum(old.step, measured), old.step))
+    lost_in_rounding = (old.step * seen.residual < 4 * trees.epsilon(seen.here.point) * size) & (seen.residual > 0)
+    step = jnp.where(seen.distance > 0, step, jnp.where(lost_in_rounding, 2 * old.step, old.step))
+    step = jnp.where(seen.finite | seen.leapt, step, old.step / 4)
+    return jnp.where(old.step > 0, step, trees.divide(_PROBE * jnp.where(size > 0, size, 1), seen.residual))
+
+
+def _explore(state: MethodState, seen: Observation, field: Tree, ahead: Tree) -> tuple[jax.Array, Farthest]:
+    """MDEG with the secant's rho: whether to try `ahead`, and the next anchor should the exploration end."""
+    phase, old, point = state.phase, state.memory, seen.here.point
+    slope = trees.divide(trees.dot(seen.secant.value, seen.secant.point), seen.change)
+    cut = HalfSpace.through(point, field, state.anchor, rho=jnp.minimum(0, trees.divide(slope, seen.change)))
+    candidate = where(cut.alpha > _LEAST_PROJECTION * old.step, cut.projection(), point)
+    farther, record = old.record.consider(cut, candidate, old.step, phase == 1)
+    retreat = where((phase == 1) | (phase == _NEW_ANCHOR), state.anchor, old.record.next_anchor)
+    next_anchor = where(seen.anchored, ahead, where(seen.sound, record.next_anchor, retreat))
+    return seen.anchored | (seen.sound & farther & (phase < MAX_TRIALS)), record._replace(next_anchor=next_anchor)
+
+
+def _score_leap(old: Leaps, seen: Observation, evals: jax.Array) -> Leaps:
+    as_predicted = seen.residual <= _OVERSHOOT * old.predicted
+    to_beat = jnp.where(seen.leapt, jnp.where(as_predicted, old.predicted, jnp.inf), old.to_beat)
+    to_beat = jnp.where(seen.anchored, jnp.minimum(to_beat, seen.residual), old.to_beat)
+    # Passing close to a saddle sets a residual that nothing beats for long, so forget it at each power of two.
+    to_beat = jnp.where((evals >= _FIRST_RESET) & (evals & (evals - 1) == 0), seen.residual, to_beat)
+    return old._replace(to_beat=to_beat, misses=jnp.where(seen.kept, 0, old.misses + seen.leapt.astype(jnp.int32)))
+
+
+def _plan_leap(new: Memory, seen: Observation, explore: jax.Array, domain: Domains) -> tuple[jax.Array, Tree, Leaps]:
+    """Whether to leap, and where to. After a miss it waits for the exploration to end, so as not to spoil it."""
+    best, field, safe = new.secants.extrapolate(seen.here.point, seen.here.tangent, new.step)
+    (to_beat, _, misses, slide), predicted = new.leaps, trees.norm(field)
+    worthwhile = (predicted < _HOPELESS_LEAP * to_beat) & (seen.kept | (seen.sound & ((misses == 0) | ~explore)))
+    leap = safe & (worthwhile | (seen.leapt & seen.finite & (misses % _LEAPS_IN_A_ROW > 0)))
+    if domain is None:
+        # A step along F saves an evaluation, but when progress is slow it costs the secants their momentum.
+        stride = jnp.where(predicted < _SLOW_LEAP * to_beat, new.step, 0)
+    else:
+        # On a face that holds no solution the residual levels off, so slide along it, doubling, to its edge.
+        level = (predicted > _LEVEL[0] * to_beat) & (predicted < _LEVEL[1] * to_beat)
+        sliding = level & ((seen.kept & (slide > 0)) | ((seen.kept | seen.sound) & (new.evals % _SLIDE_EVERY == 0)))
+        slide = jnp.where(sliding, jnp.maximum(2 * slide, 2), 0)
+        stride, leap = new.step * jnp.maximum(slide, 1), leap | sliding
+    return leap, trees.add_scaled(best, -stride, field), Leaps(to_beat, predicted, misses, slide)
 
 
 def _move(
@@ -93,68 +159,27 @@ def _move(
 ) -> tuple[Tree, MethodState]:
     if not jax.tree.leaves(params):
         return value, state
-    phase, old = state.phase, state.memory
-    first, arrived, leapt = phase == 0, phase == _NEW_ANCHOR, phase == _LEAP
-    exploring = ~first & (phase < _NEW_ANCHOR)
-    value = trees.cast_like(value, params)
-    finite = jnp.isfinite(trees.norm(value))
+    old, value = state.memory, trees.cast_like(value, params)
+    seen = _observe(state.phase, old, params, value, domain)
+    state = state._replace(anchor=where(seen.anchored, params, state.anchor))
+    evals, step = optax.safe_increment(old.evals), _next_step(old, seen)
 
-    # The secant from the previous evaluation. A non-finite evaluation repeats that one and adds nothing.
-    last = old.last._replace(tangent=old.last.value) if domain is None else old.last
-    here = where(finite | first, Visit(params, value, domains.tangent(domain, params, value)), last)
-    secant = where(first, optax.tree.zeros_like(here), optax.tree.sub(here, last))
-    length, change = trees.norm(secant.point), trees.norm(secant.value)
-    residual, size, reach = trees.norm(here.tangent), trees.norm(here.point), length / change
-    kept = leapt & finite & old.trust.keeps(residual)
-    anchored = first | (arrived & finite) | kept
-    anchor = where(anchored, params, state.anchor)
-
-    measured = _measured_step(old.step, reach, old.evals == 1)
-    step = jnp.where(exploring, measured, jnp.where(kept, jnp.minimum(old.step, measured), old.step))
-    lost_in_rounding = old.step * residual < 4 * trees.epsilon(params) * size
-    step = jnp.where(length > 0, step, jnp.where(lost_in_rounding & (residual > 0), 2 * old.step, old.step))
-    step = jnp.where(finite | leapt, step, old.step / 4)
-    step = jnp.where(old.step > 0, step, trees.divide(_PROBE * jnp.where(size > 0, size, 1), residual))
-
-    # MDEG, with the secant's rho. Near alpha = 0 projecting would stall, so go to the trial point there.
-    rho = jnp.minimum(0, trees.divide(trees.divide(trees.dot(secant.value, secant.point), change), change))
     tracks_normal = constrained and domain is None  # with a domain, the tangent keeps the anchor on its face
-    field = old.request.add_normal(value, params) if tracks_normal else here.tangent
-    cut = HalfSpace.through(params, field, anchor, rho)
-    candidate = where(cut.alpha > 0.1 * old.step, cut.projection(), params)
-    farther, record = old.record.consider(cut, candidate, old.step, phase == 1)
-    sound = exploring & finite & ~(old.step > _TOO_LONG * reach)
-    explore = anchored | (sound & farther & (phase < MAX_TRIALS))
+    field = old.request.add_normal(value, params) if tracks_normal else seen.here.tangent
     ahead = trees.add_scaled(params, -step, value)
-    retreat = where((phase == 1) | arrived, anchor, old.record.next_anchor)
-    record = record._replace(next_anchor=where(anchored, ahead, where(sound, record.next_anchor, retreat)))
+    explore, record = _explore(state, seen, field, ahead)
 
-    # After a miss, leaps wait for an exploration to end, so that they do not spoil MDEG's own progress.
-    count = optax.safe_increment(old.evals)
-    trust = old.trust.after(residual, anchored, leapt, count)
-    secants = old.secants.push(secant.point, secant.tangent)
-    best, predicted, safe = secants.extrapolate(here.point, here.tangent, step)
-    trust = trust._replace(promise=trees.norm(predicted))
-    worthwhile = (trust.promise < (1 - 1e-5) * trust.bar) & (kept | (sound & ((trust.misses == 0) | ~explore)))
-    leap = safe & (worthwhile | (leapt & finite & (trust.misses % _LEAPS_IN_A_ROW > 0)))
-    if domain is None:
-        # A step along F saves an evaluation, but when progress is slow it costs the secants their momentum.
-        stride, slide = jnp.where(trust.promise < 0.95 * trust.bar, step, 0), old.slide
-    else:
-        # On a face that holds no solution the residual levels off, so slide along it, doubling, to its edge.
-        level = (trust.promise > 0.999 * trust.bar) & (trust.promise < 1.01 * trust.bar)
-        sliding = level & ((kept & (old.slide > 0)) | ((kept | sound) & (count % 16 == 0)))
-        slide = jnp.where(sliding, jnp.maximum(2 * old.slide, 2), 0)
-        stride, leap = step * jnp.maximum(slide, 1), leap | sliding
-    leap, explore = trees.once(leap), trees.once(explore)
-
-    target = where(leap, trees.add_scaled(best, -stride, predicted), where(explore, ahead, record.next_anchor))
-    phase = jnp.where(leap, _LEAP, jnp.where(explore, jnp.where(anchored, 1, phase + 1), _NEW_ANCHOR))
     # Parts that go unused pass through unchanged, which takes them out of a compiled loop.
-    request = Request(target, step) if tracks_normal else old.request
-    last = here._replace(tangent=old.last.tangent) if domain is None else here
-    memory = Memory(count, step, slide, trust, last, request, record, secants)
-    return optax.tree.sub(domains.project(domain, target), params), MethodState(phase, anchor, memory)
+    last = seen.here._replace(tangent=old.last.tangent) if domain is None else seen.here
+    secants = old.secants.push(seen.secant.point, seen.secant.tangent)
+    new = Memory(evals, step, _score_leap(old.leaps, seen, evals), last, old.request, record, secants)
+    leap, landing, leaps = _plan_leap(new, seen, explore, domain)
+
+    leap, explore = trees.once(leap), trees.once(explore)
+    target = where(leap, landing, where(explore, ahead, record.next_anchor))
+    phase = jnp.where(leap, _LEAP, jnp.where(explore, jnp.where(seen.anchored, 1, state.phase + 1), _NEW_ANCHOR))
+    new = new._replace(leaps=leaps, request=Request(target, step) if tracks_normal else old.request)
+    return optax.tree.sub(domains.project(domain, target), params), MethodState(phase, state.anchor, new)
 
 
 @reusable

@@ -44,10 +44,10 @@ def _eliminate(gram: jax.Array, target: jax.Array, curvature: jax.Array, floor: 
         inverse = jnp.where(used, 1 / gram[k, k], 0)
         row, value = gram[k] * inverse, target[k] * inverse
         column = jnp.where(rows == k, 0, gram[:, k])
-        gram = jnp.where(rows[:, None] == k, row, gram - column[:, None] * row)
+        gram = jnp.where(rows[:, None] == k, row[None], gram - jnp.outer(column, row))
         target = jnp.where(rows == k, value, target - column * value)
         definite &= ~used | (curvature[k, k] > 0)
-        curvature -= jnp.where(used, 1 / curvature[k, k], 0) * curvature[k][:, None] * curvature[k]
+        curvature -= jnp.outer(jnp.where(used, 1 / curvature[k, k], 0) * curvature[k], curvature[k])
         return gram, target, curvature, definite
 
     carry: Any = (gram, target, curvature, jnp.array(True))
@@ -74,7 +74,7 @@ class Secants(NamedTuple):
         scale = trees.divide(1, trees.norm(change))
 
         def leaf(new: jax.Array, old: jax.Array) -> jax.Array:
-            return jnp.concatenate([(scale * new).astype(old.dtype)[None], old[:-1]])
+            return jnp.concatenate([(scale * new.astype(scale.dtype)).astype(old.dtype)[None], old[:-1]])
 
         return jax.tree.map(leaf, Secants(move, change), self)
 
