@@ -6,7 +6,7 @@ that says when to stop exploring and where to go then.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,25 +72,6 @@ class Decision(NamedTuple):
     notes: Any = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """How one method explores.
-
-    Attributes:
-        step: `(iteration, phase, dtype)` to the length of the step that leaves that phase's point.
-        decide: `(trial, notes)` to a `Decision`.
-        notes: The rule's own initial state, from the parameters.
-        uses_normal: Whether `decide` reads `trial.field`, which costs one more copy of the parameters.
-        from_anchor: Whether every trial is a step from the anchor, or from the trial before it.
-    """
-
-    step: Callable[[jax.Array, jax.Array, Any], jax.Array]
-    decide: Callable[[Trial, Any], Decision]
-    notes: Callable[[Tree], Any] = lambda params: ()
-    uses_normal: bool = True
-    from_anchor: bool = False
-
-
 class Request(NamedTuple):
     """The last step before any projection, from which the next update recovers the normal."""
 
@@ -112,33 +93,52 @@ class Exploration(NamedTuple):
     notes: Any
 
 
-def explore_and_project(rule: Rule, domain: Domains) -> optax.GradientTransformationExtraArgs:
-    """The transformation that follows `rule`, with one evaluation of F per update."""
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """An extragradient method, as the way in which it explores. `method` makes it an optax transformation.
 
-    def init(params: Tree) -> MethodState:
+    Attributes:
+        step_sizes: The lengths of the first, second, ... step of an exploration; the last repeats. Each is a
+            number or a schedule over iterations.
+        decide: `(trial, notes)` to a `Decision`. It is called at the anchor too, where only its notes count.
+        notes: The rule's own initial state, from the parameters.
+        uses_normal: Whether `decide` reads `trial.field` or a half-space. That costs a copy of the parameters.
+        from_anchor: Whether every trial is a step from the anchor, or from the trial before it.
+    """
+
+    step_sizes: Sequence[optax.ScalarOrSchedule]
+    decide: Callable[[Trial, Any], Decision]
+    notes: Callable[[Tree], Any] = lambda params: ()
+    uses_normal: bool = True
+    from_anchor: bool = False
+
+    def method(self, *, domain: Domains = None) -> optax.GradientTransformationExtraArgs:
+        """The transformation that follows this rule, with one evaluation of F per update."""
+        return method(self._init, self._move, domain)
+
+    def _init(self, params: Tree) -> MethodState:
         zero, one = jnp.zeros((), jnp.int32), jnp.ones((), trees.scalar_dtype(params))
-        request = Request.blank(params) if rule.uses_normal else None
-        memory = Exploration(zero, one, request, rule.notes(params))
+        memory = Exploration(zero, one, Request.blank(params) if self.uses_normal else None, self.notes(params))
         return MethodState(jnp.zeros_like(zero), optax.tree.zeros_like(params), memory)
 
-    def move(
-        value: Tree, state: MethodState, params: Tree, domain: Domains, constrained: bool
+    def _move(
+        self, value: Tree, state: MethodState, params: Tree, domain: Domains, constrained: bool
     ) -> tuple[Tree, MethodState]:
         iteration, caution, request, notes = state.memory
         value = trees.cast_like(value, params)
         at_anchor = state.phase == 0
         anchor = optax.tree.where(at_anchor, params, state.anchor)
-        tracks_normal = constrained and rule.uses_normal
+        tracks_normal = constrained and self.uses_normal
         field = request.add_normal(value, params) if tracks_normal else value
 
-        step = caution * rule.step(iteration, state.phase, caution.dtype)
-        trial = Trial(state.phase, iteration, anchor, params, value, field, step, caution)
-        decision = rule.decide(trial, notes)
+        lengths = [value_at(length, iteration, caution.dtype) for length in self.step_sizes]
+        step = caution * jax.lax.select_n(jnp.minimum(state.phase, len(lengths) - 1), *lengths)
+        decision = self.decide(Trial(state.phase, iteration, anchor, params, value, field, step, caution), notes)
         retreat = trees.once(~at_anchor & ~jnp.isfinite(trees.dot(field, field)))
         explore = trees.once(at_anchor | (decision.explore & ~retreat))
         finished = ~explore & ~retreat
 
-        ahead = trees.add_scaled(anchor if rule.from_anchor else params, -step, value)
+        ahead = trees.add_scaled(anchor if self.from_anchor else params, -step, value)
         target = optax.tree.where(explore, ahead, optax.tree.where(retreat, anchor, decision.next_anchor))
         updates = optax.tree.sub(domains.project(domain, target), params)
 
@@ -147,10 +147,3 @@ def explore_and_project(rule: Rule, domain: Domains) -> optax.GradientTransforma
         request = Request(target, step) if tracks_normal else request
         memory = Exploration(iteration + finished.astype(jnp.int32), caution, request, decision.notes)
         return updates, MethodState(jnp.where(explore, state.phase + 1, 0), anchor, memory)
-
-    return method(init, move, domain)
-
-
-def constant_along_exploration(step_size: optax.ScalarOrSchedule) -> Callable[..., jax.Array]:
-    """A `Rule.step` that takes the same length at every phase of an iteration."""
-    return lambda iteration, phase, dtype: value_at(step_size, iteration, dtype)

@@ -6,7 +6,7 @@ import optax
 
 from mso_jax._core import trees
 from mso_jax.domains import Domains
-from mso_jax.minmax.explore import Decision, Rule, Trial, constant_along_exploration, explore_and_project
+from mso_jax.minmax.explore import Decision, Rule, Trial
 from mso_jax.minmax.hyperparameters import check_step, reusable, value_at
 
 
@@ -30,8 +30,7 @@ def eg_plus(
         length = trial.caution * value_at(update_size, trial.iteration, trial.step.dtype)
         return Decision(trial.phase < 1, trees.add_scaled(trial.anchor, -length, trial.value))
 
-    rule = Rule(constant_along_exploration(step_size), decide, uses_normal=False, from_anchor=True)
-    return explore_and_project(rule, domain)
+    return Rule([step_size], decide, uses_normal=False, from_anchor=True).method(domain=domain)
 
 
 def extragradient(

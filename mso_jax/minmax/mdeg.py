@@ -10,15 +10,7 @@ from jax.typing import ArrayLike
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.minmax.explore import (
-    MAX_TRIALS,
-    Decision,
-    HalfSpace,
-    Rule,
-    Trial,
-    constant_along_exploration,
-    explore_and_project,
-)
+from mso_jax.minmax.explore import MAX_TRIALS, Decision, HalfSpace, Rule, Trial
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable
 
 _MIN_GAIN = 1e-3  # of a step's length
@@ -73,4 +65,4 @@ def mdeg(
         farther, record = record.consider(cut, candidate, trial.step, trial.phase <= 1)
         return Decision(farther & (trial.phase < MAX_TRIALS), record.next_anchor, record)
 
-    return explore_and_project(Rule(constant_along_exploration(step_size), decide, Farthest.blank), domain)
+    return Rule([step_size], decide, Farthest.blank).method(domain=domain)

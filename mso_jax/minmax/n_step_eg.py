@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from mso_jax._core import trees
 from mso_jax.domains import Domains
-from mso_jax.minmax.explore import Decision, Rule, Trial, explore_and_project
-from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable, value_at
+from mso_jax.minmax.explore import Decision, Rule, Trial
+from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable
 
 
 def n_step_eg(
@@ -68,10 +66,6 @@ def _n_step_eg(
 ) -> optax.GradientTransformationExtraArgs:
     check_projection(rho, relaxation)
 
-    def step(iteration: jax.Array, phase: jax.Array, dtype: Any) -> jax.Array:
-        lengths = [value_at(length, iteration, dtype) for length in steps]
-        return jax.lax.select_n(jnp.minimum(phase, len(steps) - 1), *lengths)
-
     def decide(trial: Trial, notes: Any) -> Decision:
         cut = trial.half_space(rho)
         next_anchor = cut.projection(relaxation)
@@ -81,4 +75,4 @@ def _n_step_eg(
             next_anchor = optax.tree.where(pressed & (cut.alpha < 0.01 * trial.step), trial.point, next_anchor)
         return Decision(trial.phase < len(steps), next_anchor)
 
-    return explore_and_project(Rule(step, decide), domain)
+    return Rule(steps, decide).method(domain=domain)

@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike
 
 from mso_jax.domains import Domains
-from mso_jax.minmax.explore import Decision, Rule, Trial, constant_along_exploration, explore_and_project
+from mso_jax.minmax.explore import Decision, Rule, Trial
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable
 
 # The inner loop needs about log(1/(1 - gL)) / (1 - gL) trials; this covers gL up to 0.999.
@@ -40,4 +40,4 @@ def proximal_eg(
         explore = ~enough & (cut.field_norm > 0) & (trial.phase < _MAX_TRIALS)
         return Decision(explore, cut.projection(relaxation))
 
-    return explore_and_project(Rule(constant_along_exploration(step_size), decide, from_anchor=True), domain)
+    return Rule([step_size], decide, from_anchor=True).method(domain=domain)
