@@ -3,6 +3,7 @@ import re
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 import mso_jax as mso
 
@@ -17,10 +18,12 @@ METHODS = {
     "proximal_eg": (mso.proximal_eg, {"step_size": 0.7, "rho": -0.1, "relaxation": 1.2}),
     "auto_eg": (mso.auto_eg, {}),
 }
+# Adam's steps ignore the size of F, so it is left out of the tests that count on a small F for small steps.
+EVERY_METHOD = {**METHODS, "extra_adam": (mso.extra_adam, {"learning_rate": 0.05})}
 
 
 def build(name, **extra):
-    factory, settings = METHODS[name]
+    factory, settings = EVERY_METHOD[name]
     return factory(**{**settings, **extra})
 
 
@@ -46,3 +49,11 @@ def assert_portable(function, *arguments):
         targets = set(re.findall(r"custom_call @([\w.]+)", text))
         assert not [name for name in targets if re.search("callback|lapack|cpu|host", name, re.I)], platform
         assert not re.search(r"stablehlo\.(send|recv|outfeed|infeed)", text)
+
+
+@pytest.fixture
+def quick_compiling():
+    """For tests that spend their time compiling programs that run only briefly."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

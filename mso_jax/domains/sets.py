@@ -1,30 +1,20 @@
 """Boxes, simplices, balls and spheres."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from optax import projections
 
 from mso_jax._core import trees
-from mso_jax.domains.base import Domain
+from mso_jax.domains.base import Domain, as_numbers, broadcasts
+from mso_jax.domains.levels import above_level, centred, polar, relative, row_sum, unit_length_level
 
 # A point this many rounding errors from a boundary is on it: `w + (P(h) - w)` is not exact.
 _ON_BOUNDARY = 4
-
-
-def _field(value: Any, name: str) -> Any:
-    """Concrete values stay in NumPy at full precision, and are cast to each point's dtype on use."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        return jnp.asarray(value, float)
-    array = np.asarray(value, np.float64)
-    if np.isnan(array).any():
-        raise ValueError(f"{name} must not be NaN")
-    return array
 
 
 def _shape(shape: int | Sequence[int], name: str) -> tuple[int, ...]:
@@ -38,10 +28,6 @@ def _slack(x: jax.Array) -> float:
     return _ON_BOUNDARY * trees.epsilon(x)
 
 
-def _by_row(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return jnp.vectorize(function, signature="(n)->(n)")(x)
-
-
 def _length(x: jax.Array) -> jax.Array:
     return jnp.linalg.norm(x, axis=-1, keepdims=True)
 
@@ -49,10 +35,10 @@ def _length(x: jax.Array) -> jax.Array:
 class Box(Domain):
     """`lower <= x <= upper`. The bounds broadcast against each other and against x, and may be infinite."""
 
-    _fields = ("lower", "upper")
+    separable = True
 
     def __init__(self, lower: Any, upper: Any) -> None:
-        self.lower, self.upper = _field(lower, "lower"), _field(upper, "upper")
+        self.lower, self.upper = as_numbers(lower, "lower"), as_numbers(upper, "upper")
         try:
             self.shape = np.broadcast_shapes(self.lower.shape, self.upper.shape)
         except ValueError:
@@ -63,14 +49,10 @@ class Box(Domain):
             raise ValueError(f"lower must not exceed upper, got lower={lower} and upper={upper}")
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
-        pairs = zip(self.shape[::-1], shape[::-1])
-        return len(self.shape) <= len(shape) and all(mine in (1, theirs) for mine, theirs in pairs)
-
-    def _like(self, x: jax.Array) -> list[jax.Array]:
-        return [jnp.broadcast_to(bound, jnp.shape(x)) for bound in super()._like(x)]
+        return broadcasts(self.shape, shape)
 
     def project(self, x: jax.Array) -> jax.Array:
-        return projections.projection_box(x, *self._like(x))
+        return jnp.clip(x, *self._like(x))
 
     def tangent(self, x: jax.Array, field: jax.Array) -> jax.Array:
         lower, upper = self._like(x)
@@ -78,15 +60,8 @@ class Box(Domain):
         field = jnp.where(x - lower <= slack, jnp.minimum(field, 0), field)
         return jnp.where(upper - x <= slack, jnp.maximum(field, 0), field)
 
-    def from_unit(self, u: jax.Array) -> jax.Array:
-        lower, upper = self._like(u)
-        return self.project(lower + u * (upper - lower))
-
     def bounds(self) -> tuple[Any, Any]:
         return self.lower + np.zeros(self.shape), self.upper + np.zeros(self.shape)
-
-    def diameter(self) -> Any:
-        return ((self.upper - self.lower) ** 2).sum() ** 0.5
 
 
 class Simplex(Domain):
@@ -96,23 +71,18 @@ class Simplex(Domain):
         self.shape = _shape(n, "n")
 
     def project(self, x: jax.Array) -> jax.Array:
-        # A common shift changes nothing, and removing it keeps the sum at 1 for large inputs.
-        return _by_row(lambda row: projections.projection_simplex(row - row.max()), x).astype(x.dtype)
+        return self.prox(x, jnp.ones(()))
+
+    def prox(self, x: jax.Array, step: jax.Array) -> jax.Array:
+        shifted, weights = centred(jnp.asarray(x, jnp.result_type(x, 1.0)), step)
+        # Entries below -1 end at 0, and huge ones would overflow a sum.
+        return above_level(jnp.maximum(shifted, -2), weights, total=1, signed=False)
+
+    def usable_step(self, step: jax.Array) -> jax.Array:
+        return step
 
     def tangent(self, x: jax.Array, field: jax.Array) -> jax.Array:
-        support = x > _slack(x)
-
-        def mean_of_movable(level: jax.Array) -> jax.Array:
-            return jnp.mean(field, axis=-1, keepdims=True, where=support | (field < level))
-
-        # The multiplier of sum(x) = 1 is a fixed point of that mean, reached from above in a few passes.
-        first = jnp.mean(field, axis=-1, keepdims=True, where=support)
-        _, level = jax.lax.while_loop(
-            lambda levels: jnp.any(levels[1] < levels[0]),
-            lambda levels: (levels[1], jnp.minimum(levels[1], mean_of_movable(levels[1]))),
-            (first, mean_of_movable(first)),
-        )
-        return jnp.where(support, field - level, jnp.minimum(field - level, 0))
+        return -above_level(-field, jnp.ones_like(field), total=0, signed=x > _slack(x))
 
     def from_unit(self, u: jax.Array) -> jax.Array:
         gaps = trees.epsilon(u) - jnp.log1p(-u * (1 - trees.epsilon(u)))
@@ -126,25 +96,18 @@ class Simplex(Domain):
 
 
 class _Round(Domain):
-    _fields = ("radius", "center")
-
     def __init__(self, n: int | Sequence[int], radius: Any = 1.0, center: Any = 0.0) -> None:
         self.shape = _shape(n, "n")
-        self.radius, self.center = _field(radius, "radius"), _field(center, "center")
+        self.radius, self.center = as_numbers(radius, "radius"), as_numbers(center, "center")
         if self.radius.ndim or (isinstance(self.radius, np.ndarray) and not 0 < self.radius < np.inf):
             raise ValueError(f"radius must be a positive finite number, got {radius}")
         if self.center.shape not in ((), self.shape[-1:], self.shape):
             raise ValueError(f"center must be a number or have shape {self.shape}, got {self.center.shape}")
 
-    def _like(self, x: jax.Array) -> list[jax.Array]:
-        radius, center = super()._like(x)
-        return [radius, jnp.broadcast_to(center, x.shape)]
-
     def _radial(self, x: jax.Array, field: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The outward direction at x, and the field's component along it."""
-        offset = x - self._like(x)[1]
-        outward = trees.divide(offset, _length(offset))
-        return outward, jnp.sum(field * outward, axis=-1, keepdims=True)
+        outward = polar(x - self._like(x)[1])[1]
+        return outward, row_sum(field * outward)
 
     def _gaussian(self, u: jax.Array) -> jax.Array:
         return ndtri(jnp.clip(u, trees.epsilon(u), 1 - trees.epsilon(u)))
@@ -162,8 +125,19 @@ class Ball(_Round):
 
     def project(self, x: jax.Array) -> jax.Array:
         radius, center = self._like(x)
-        shrunk = _by_row(lambda row: projections.projection_l2_ball(row, radius), x - center)
-        return jnp.where(_length(x - center) <= radius, x, center + shrunk)
+        length, outward = polar(x - center)
+        return jnp.where(length <= radius, x, center + radius * outward)
+
+    def prox(self, x: jax.Array, step: jax.Array) -> jax.Array:
+        if not jnp.ndim(step):
+            return self.project(x)
+        radius, center = self._like(x)
+        stiffness = 1 / relative(step)
+        outside, level = unit_length_level(stiffness * (x - center) / radius, stiffness)
+        return jnp.where(outside, center + radius * polar(stiffness / (stiffness + level) * (x - center))[1], x)
+
+    def usable_step(self, step: jax.Array) -> jax.Array:
+        return step
 
     def tangent(self, x: jax.Array, field: jax.Array) -> jax.Array:
         radius, center = self._like(x)
@@ -186,8 +160,12 @@ class Sphere(_Round):
 
     def project(self, x: jax.Array) -> jax.Array:
         radius, center = self._like(x)
-        offset = jnp.where(_length(x - center) == 0, 1, x - center)  # any point is nearest to the centre
-        return center + _by_row(lambda row: projections.projection_l2_sphere(row, radius), offset)
+        length, outward = polar(x - center)
+        any_direction = self.shape[-1] ** -0.5  # every point is nearest to the centre
+        return center + radius * jnp.where(length == 0, any_direction, outward)
+
+    def usable_step(self, step: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(jnp.min(step, axis=-1, keepdims=True), step.shape)
 
     def tangent(self, x: jax.Array, field: jax.Array) -> jax.Array:
         outward, along = self._radial(x, field)

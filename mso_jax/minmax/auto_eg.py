@@ -17,8 +17,8 @@ from optax.tree import where
 from mso_jax import domains
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.domains import Domains
-from mso_jax.minmax.explore import MAX_TRIALS, HalfSpace, Request
+from mso_jax.domains import Domains, Terms
+from mso_jax.minmax.explore import MAX_TRIALS, HalfSpace, Request, step_along
 from mso_jax.minmax.hyperparameters import reusable
 from mso_jax.minmax.mdeg import Farthest
 from mso_jax.minmax.method import MethodState, method
@@ -89,12 +89,12 @@ def _init(params: Tree, pairs: int) -> MethodState:
     return MethodState(zero(jnp.int32), optax.tree.zeros_like(params), memory)
 
 
-def _observe(phase: jax.Array, old: Memory, params: Tree, value: Tree, domain: Domains) -> Observation:
+def _observe(phase: jax.Array, old: Memory, params: Tree, value: Tree, terms: Terms) -> Observation:
     """A non-finite evaluation repeats the previous one, and so adds nothing to the model."""
     first, leapt, exploring = phase == 0, phase == _LEAP, (phase > 0) & (phase < _NEW_ANCHOR)
     finite = jnp.isfinite(trees.norm(value))
-    last = old.last._replace(tangent=old.last.value) if domain is None else old.last
-    here = where(finite | first, Visit(params, value, domains.tangent(domain, params, value)), last)
+    last = old.last._replace(tangent=old.last.value) if terms is None else old.last
+    here = where(finite | first, Visit(params, value, domains.tangent(terms, params, value)), last)
     secant = where(first, optax.tree.zeros_like(here), optax.tree.sub(here, last))
     residual, distance, change = trees.norm(here.tangent), trees.norm(secant.point), trees.norm(secant.value)
     kept = leapt & finite & (residual <= jnp.maximum(_OVERSHOOT * old.leaps.predicted, _GOOD_LEAP * old.leaps.to_beat))
@@ -115,11 +115,14 @@ def _next_step(old: Memory, seen: Observation) -> jax.Array:
     return jnp.where(old.step > 0, step, trees.divide(_PROBE * jnp.where(size > 0, size, 1), seen.residual))
 
 
-def _explore(state: MethodState, seen: Observation, field: Tree, ahead: Tree) -> tuple[jax.Array, Farthest]:
+def _explore(
+    state: MethodState, seen: Observation, field: Tree, ahead: Tree, terms: Terms
+) -> tuple[jax.Array, Farthest]:
     """MDEG with the secant's rho: whether to try `ahead`, and the next anchor should the exploration end."""
     phase, old, point = state.phase, state.memory, seen.here.point
     slope = trees.divide(trees.dot(seen.secant.value, seen.secant.point), seen.change)
-    cut = HalfSpace.through(point, field, state.anchor, rho=jnp.minimum(0, trees.divide(slope, seen.change)))
+    rho = jnp.minimum(0, trees.divide(slope, seen.change))
+    cut = HalfSpace.through(point, seen.here.value, field, state.anchor, rho, terms)
     candidate = where(cut.alpha > _LEAST_PROJECTION * old.step, cut.projection(), point)
     farther, record = old.record.consider(cut, candidate, old.step, phase == 1)
     retreat = where((phase == 1) | (phase == _NEW_ANCHOR), state.anchor, old.record.next_anchor)
@@ -136,13 +139,13 @@ def _score_leap(old: Leaps, seen: Observation, evals: jax.Array) -> Leaps:
     return old._replace(to_beat=to_beat, misses=jnp.where(seen.kept, 0, old.misses + seen.leapt.astype(jnp.int32)))
 
 
-def _plan_leap(new: Memory, seen: Observation, explore: jax.Array, domain: Domains) -> tuple[jax.Array, Tree, Leaps]:
+def _plan_leap(new: Memory, seen: Observation, explore: jax.Array, terms: Terms) -> tuple[jax.Array, Tree, Leaps]:
     """Whether to leap, and where to. After a miss it waits for the exploration to end, so as not to spoil it."""
     best, field, safe = new.secants.extrapolate(seen.here.point, seen.here.tangent, new.step)
     (to_beat, _, misses, slide), predicted = new.leaps, trees.norm(field)
     worthwhile = (predicted < _HOPELESS_LEAP * to_beat) & (seen.kept | (seen.sound & ((misses == 0) | ~explore)))
     leap = safe & (worthwhile | (seen.leapt & seen.finite & (misses % _LEAPS_IN_A_ROW > 0)))
-    if domain is None:
+    if terms is None:
         # A step along F saves an evaluation, but when progress is slow it costs the secants their momentum.
         stride = jnp.where(predicted < _SLOW_LEAP * to_beat, new.step, 0)
     else:
@@ -151,50 +154,53 @@ def _plan_leap(new: Memory, seen: Observation, explore: jax.Array, domain: Domai
         sliding = level & ((seen.kept & (slide > 0)) | ((seen.kept | seen.sound) & (new.evals % _SLIDE_EVERY == 0)))
         slide = jnp.where(sliding, jnp.maximum(2 * slide, 2), 0)
         stride, leap = new.step * jnp.maximum(slide, 1), leap | sliding
-    return leap, trees.add_scaled(best, -stride, field), Leaps(to_beat, predicted, misses, slide)
+    subgradient = optax.tree.sub(seen.here.tangent, seen.here.value) if domains.has_penalty(terms) else None
+    landing = domains.shrink(terms, trees.add_scaled(best, -stride, field), stride, subgradient)
+    return leap, landing, Leaps(to_beat, predicted, misses, slide)
 
 
-def _move(
-    value: Tree, state: MethodState, params: Tree, domain: Domains, constrained: bool
-) -> tuple[Tree, MethodState]:
+def _move(value: Tree, state: MethodState, params: Tree, terms: Terms, constrained: bool) -> tuple[Tree, MethodState]:
     if not jax.tree.leaves(params):
         return value, state
     old, value = state.memory, trees.cast_like(value, params)
-    seen = _observe(state.phase, old, params, value, domain)
+    seen = _observe(state.phase, old, params, value, terms)
     state = state._replace(anchor=where(seen.anchored, params, state.anchor))
     evals, step = optax.safe_increment(old.evals), _next_step(old, seen)
 
-    tracks_normal = constrained and domain is None  # with a domain, the tangent keeps the anchor on its face
+    tracks_normal = constrained and terms is None  # with a domain, the tangent keeps the anchor on its face
     field = old.request.add_normal(value, params) if tracks_normal else seen.here.tangent
-    ahead = trees.add_scaled(params, -step, value)
-    explore, record = _explore(state, seen, field, ahead)
+    ahead = step_along(terms, params, step, value, value)
+    explore, record = _explore(state, seen, field, ahead, terms)
 
     # Parts that go unused pass through unchanged, which takes them out of a compiled loop.
-    last = seen.here._replace(tangent=old.last.tangent) if domain is None else seen.here
+    last = seen.here._replace(tangent=old.last.tangent) if terms is None else seen.here
     secants = old.secants.push(seen.secant.point, seen.secant.tangent)
     new = Memory(evals, step, _score_leap(old.leaps, seen, evals), last, old.request, record, secants)
-    leap, landing, leaps = _plan_leap(new, seen, explore, domain)
+    leap, landing, leaps = _plan_leap(new, seen, explore, terms)
 
     leap, explore = trees.once(leap), trees.once(explore)
     target = where(leap, landing, where(explore, ahead, record.next_anchor))
     phase = jnp.where(leap, _LEAP, jnp.where(explore, jnp.where(seen.anchored, 1, state.phase + 1), _NEW_ANCHOR))
     new = new._replace(leaps=leaps, request=Request(target, step) if tracks_normal else old.request)
-    return optax.tree.sub(domains.project(domain, target), params), MethodState(phase, state.anchor, new)
+    return optax.tree.sub(domains.project(terms, target), params), MethodState(phase, state.anchor, new)
 
 
 @reusable
-def auto_eg(*, memory: int | None = None, domain: Domains = None) -> optax.GradientTransformationExtraArgs:
-    """Extragradient that needs no step size, no L and no rho. The default of `solve`.
+def auto_eg(
+    *, memory: int | None = None, domain: Domains = None, penalty: Terms = None
+) -> optax.GradientTransformationExtraArgs:
+    """Extragradient that needs no step size, no L and no rho.
 
     It explores as `mdeg` does, with the step and rho measured from secants of F, and leaps to the zero of a
     linear model of its last few secants (Anderson acceleration) whenever that pays. It never leaps towards
     a zero at which the model has a real negative eigenvalue, so it avoids the maxima and saddles of a plain
-    minimisation. It has no general guarantee, and needs an exact F: for noisy gradients use `extragradient`.
+    minimisation. It has no general guarantee, and needs an exact F: for noisy gradients use `extra_adam`.
 
     Args:
         memory: How many secants to keep; None is 10. The state is `2 * memory + 6` copies of the parameters.
         domain: The feasible set.
+        penalty: A non-smooth term, such as `L1(weight)`.
     """
     if memory is not None and not (isinstance(memory, int) and memory >= 2):
         raise ValueError(f"memory must be a Python integer of at least 2, got {memory!r}")
-    return method(lambda params: _init(params, memory or _DEFAULT_MEMORY), _move, domain)
+    return method(lambda params: _init(params, memory or _DEFAULT_MEMORY), _move, domain, penalty)

@@ -17,28 +17,39 @@ from jax.typing import ArrayLike
 from mso_jax import domains
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.domains import Domains
-from mso_jax.minmax.hyperparameters import value_at
+from mso_jax.domains import Domains, Terms
+from mso_jax.minmax.hyperparameters import check_step, value_at
 from mso_jax.minmax.method import MethodState, method
 
 MAX_TRIALS = 100
 """An open-ended exploration stops after this many trial points."""
 
 
+def step_along(terms: Terms, origin: Tree, length: jax.Array, field: Tree, value: Tree) -> Tree:
+    """A step along `field`, which is F's `value` plus a normal or subgradient.
+
+    A part with a penalty takes a proximal step along F instead, so that its zeros are exact.
+    """
+    subgradient = optax.tree.sub(field, value) if field is not value and domains.has_penalty(terms) else None
+    return domains.shrink(terms, trees.add_scaled(origin, -length, field), length, subgradient)
+
+
 class HalfSpace(NamedTuple):
     """`{u : <field, u - point> <= -rho |field|^2}`, seen from the anchor."""
 
     anchor: Tree
+    value: Tree
     field: Tree
     field_norm: jax.Array
     alpha: jax.Array
+    terms: Terms
 
     @classmethod
-    def through(cls, point: Tree, field: Tree, anchor: Tree, rho: ArrayLike) -> "HalfSpace":
+    def through(cls, point: Tree, value: Tree, field: Tree, anchor: Tree, rho: ArrayLike, terms: Terms) -> "HalfSpace":
         squared = trees.dot(field, field)
         along = trees.dot(field, optax.tree.sub(anchor, point))
         alpha = jnp.asarray(rho, squared.dtype) + trees.divide(along, squared)
-        return cls(anchor, field, jnp.sqrt(squared), alpha)
+        return cls(anchor, value, field, jnp.sqrt(squared), alpha, terms)
 
     @property
     def distance(self) -> jax.Array:
@@ -46,8 +57,9 @@ class HalfSpace(NamedTuple):
         return self.alpha * self.field_norm
 
     def projection(self, relaxation: ArrayLike = 1.0) -> Tree:
+        """The anchor, moved this multiple of the way to the half-space."""
         length = jnp.asarray(relaxation, self.alpha.dtype) * jnp.maximum(self.alpha, 0)
-        return trees.add_scaled(self.anchor, -length, self.field)
+        return step_along(self.terms, self.anchor, length, self.field, self.value)
 
 
 class Trial(NamedTuple):
@@ -58,17 +70,26 @@ class Trial(NamedTuple):
     anchor: Tree
     point: Tree
     value: Tree  # F(point)
-    field: Tree  # F(point) plus the normal that a projection added on the way to it
+    field: Tree  # F(point) plus the normal or subgradient that was added on the way to it
     step: jax.Array
     caution: jax.Array  # the factor by which steps are shortened after a non-finite F
+    terms: Terms
 
     def half_space(self, rho: ArrayLike) -> HalfSpace:
-        return HalfSpace.through(self.point, self.field, self.anchor, rho)
+        """The half-space that holds the solution, if rho is a weak Minty constant."""
+        return HalfSpace.through(self.point, self.value, self.field, self.anchor, rho, self.terms)
+
+    def step_from_anchor(self, length: ArrayLike, direction: Tree = None) -> Tree:
+        """`anchor - length * direction`, with the penalty's proximal step. The default direction is `value`."""
+        along = self.value if direction is None else direction
+        return step_along(self.terms, self.anchor, self.caution * jnp.asarray(length, self.step.dtype), along, along)
 
 
 class Decision(NamedTuple):
+    """What a `Rule` makes of a trial: go on exploring, or else move to `next_anchor`. `notes` is its own state."""
+
     explore: jax.Array
-    next_anchor: Tree  # used when `explore` is False
+    next_anchor: Tree
     notes: Any = ()
 
 
@@ -84,6 +105,11 @@ class Request(NamedTuple):
 
     def add_normal(self, value: Tree, arrived: Tree) -> Tree:
         return trees.add_scaled(value, trees.divide(1, self.step), optax.tree.sub(self.point, arrived))
+
+
+def next_caution(caution: jax.Array, retreat: jax.Array, finished: jax.Array) -> jax.Array:
+    """Recovering more slowly than it shrinks, the step settles where F stays finite."""
+    return jnp.where(retreat, caution / 2, jnp.where(finished, jnp.minimum(1.25 * caution, 1), caution))
 
 
 class Exploration(NamedTuple):
@@ -112,9 +138,13 @@ class Rule:
     uses_normal: bool = True
     from_anchor: bool = False
 
-    def method(self, *, domain: Domains = None) -> optax.GradientTransformationExtraArgs:
+    def method(self, *, domain: Domains = None, penalty: Terms = None) -> optax.GradientTransformationExtraArgs:
         """The transformation that follows this rule, with one evaluation of F per update."""
-        return method(self._init, self._move, domain)
+        if not isinstance(self.step_sizes, Sequence) or not self.step_sizes:
+            raise ValueError(f"step_sizes must be a sequence of at least one step size, got {self.step_sizes!r}")
+        for step in self.step_sizes:
+            check_step("step_sizes", step)
+        return method(self._init, self._move, domain, penalty)
 
     def _init(self, params: Tree) -> MethodState:
         zero, one = jnp.zeros((), jnp.int32), jnp.ones((), trees.scalar_dtype(params))
@@ -122,7 +152,7 @@ class Rule:
         return MethodState(jnp.zeros_like(zero), optax.tree.zeros_like(params), memory)
 
     def _move(
-        self, value: Tree, state: MethodState, params: Tree, domain: Domains, constrained: bool
+        self, value: Tree, state: MethodState, params: Tree, terms: Terms, constrained: bool
     ) -> tuple[Tree, MethodState]:
         iteration, caution, request, notes = state.memory
         value = trees.cast_like(value, params)
@@ -133,17 +163,17 @@ class Rule:
 
         lengths = [value_at(length, iteration, caution.dtype) for length in self.step_sizes]
         step = caution * jax.lax.select_n(jnp.minimum(state.phase, len(lengths) - 1), *lengths)
-        decision = self.decide(Trial(state.phase, iteration, anchor, params, value, field, step, caution), notes)
+        decision = self.decide(Trial(state.phase, iteration, anchor, params, value, field, step, caution, terms), notes)
         retreat = trees.once(~at_anchor & ~jnp.isfinite(trees.dot(field, field)))
         explore = trees.once(at_anchor | (decision.explore & ~retreat))
         finished = ~explore & ~retreat
 
-        ahead = trees.add_scaled(anchor if self.from_anchor else params, -step, value)
-        target = optax.tree.where(explore, ahead, optax.tree.where(retreat, anchor, decision.next_anchor))
-        updates = optax.tree.sub(domains.project(domain, target), params)
+        asked = trees.add_scaled(anchor if self.from_anchor else params, -step, value)
+        otherwise = optax.tree.where(retreat, anchor, decision.next_anchor)
+        target = optax.tree.where(explore, domains.shrink(terms, asked, step), otherwise)
+        updates = optax.tree.sub(domains.project(terms, target), params)
 
-        # Recovering more slowly than it shrinks, the step settles where F stays finite.
-        caution = jnp.where(retreat, caution / 2, jnp.where(finished, jnp.minimum(1.25 * caution, 1), caution))
-        request = Request(target, step) if tracks_normal else request
+        caution = next_caution(caution, retreat, finished)
+        request = Request(asked, step) if tracks_normal else request
         memory = Exploration(iteration + finished.astype(jnp.int32), caution, request, decision.notes)
         return updates, MethodState(jnp.where(explore, state.phase + 1, 0), anchor, memory)

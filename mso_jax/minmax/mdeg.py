@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.domains import Domains
+from mso_jax.domains import Domains, Terms
 from mso_jax.minmax.explore import MAX_TRIALS, Decision, HalfSpace, Rule, Trial
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable
 
@@ -42,6 +42,7 @@ def mdeg(
     relaxation: ArrayLike = 1.0,
     *,
     domain: Domains = None,
+    penalty: Terms = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Max-distance extragradient, which escapes limit cycles but has no general guarantee.
 
@@ -55,6 +56,7 @@ def mdeg(
         rho: The weak Minty constant to assume. Keep it at 0 or above `-1 / (2 L)`.
         relaxation: The multiple of the projection to take, in (0, 2).
         domain: The feasible set that P projects onto.
+        penalty: A non-smooth term, such as `L1(weight)`. P is then its proximal step.
     """
     check_step("step_size", step_size)
     check_projection(rho, relaxation)
@@ -65,4 +67,4 @@ def mdeg(
         farther, record = record.consider(cut, candidate, trial.step, trial.phase <= 1)
         return Decision(farther & (trial.phase < MAX_TRIALS), record.next_anchor, record)
 
-    return Rule([step_size], decide, Farthest.blank).method(domain=domain)
+    return Rule([step_size], decide, Farthest.blank).method(domain=domain, penalty=penalty)

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from mso_jax._core import trees
-from mso_jax.domains import Domains
+from mso_jax.domains import Domains, Terms
 from mso_jax.minmax.explore import Decision, Rule, Trial
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable
 
@@ -19,6 +19,7 @@ def n_step_eg(
     relaxation: ArrayLike = 1.0,
     *,
     domain: Domains = None,
+    penalty: Terms = None,
 ) -> optax.GradientTransformationExtraArgs:
     """n-step extragradient (Fan, Li and Chen, ICLR 2024).
 
@@ -34,17 +35,21 @@ def n_step_eg(
         rho: A lower bound on the weak Minty constant.
         relaxation: The multiple of the projection to take, in (0, 2).
         domain: The feasible set that P projects onto.
+        penalty: A non-smooth term, such as `L1(weight)`. P is then its proximal step.
     """
     listed: Any = step_sizes
-    if not (isinstance(listed, Sequence) or np.ndim(listed) == 1) or not len(listed):
+    if not (isinstance(listed, Sequence) or np.ndim(listed) == 1):
         raise ValueError(f"step_sizes must be a sequence of at least one step size, got {step_sizes!r}")
-    for step in listed:
-        check_step("step_sizes", step)
-    return _n_step_eg(tuple(listed), rho, relaxation, domain)
+    return _n_step_eg(tuple(listed), rho, relaxation, domain, penalty)
 
 
 def adaptive_eg_plus(
-    step_size: optax.ScalarOrSchedule, rho: ArrayLike, relaxation: ArrayLike = 1.0, *, domain: Domains = None
+    step_size: optax.ScalarOrSchedule,
+    rho: ArrayLike,
+    relaxation: ArrayLike = 1.0,
+    *,
+    domain: Domains = None,
+    penalty: Terms = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaptiveEG+ (Pethick et al., ICLR 2022): `w = P(z - g F(z))`, then project z onto w's half-space.
 
@@ -55,14 +60,15 @@ def adaptive_eg_plus(
         rho: A lower bound on the weak Minty constant.
         relaxation: The multiple of the projection to take, in (0, 2).
         domain: The feasible set that P projects onto.
+        penalty: A non-smooth term, such as `L1(weight)`. P is then its proximal step.
     """
     check_step("step_size", step_size)
-    return _n_step_eg((step_size,), rho, relaxation, domain)
+    return _n_step_eg((step_size,), rho, relaxation, domain, penalty)
 
 
 @reusable
 def _n_step_eg(
-    steps: tuple[optax.ScalarOrSchedule, ...], rho: ArrayLike, relaxation: ArrayLike, domain: Domains
+    steps: tuple[optax.ScalarOrSchedule, ...], rho: ArrayLike, relaxation: ArrayLike, domain: Domains, penalty: Terms
 ) -> optax.GradientTransformationExtraArgs:
     check_projection(rho, relaxation)
 
@@ -75,4 +81,4 @@ def _n_step_eg(
             next_anchor = optax.tree.where(pressed & (cut.alpha < 0.01 * trial.step), trial.point, next_anchor)
         return Decision(trial.phase < len(steps), next_anchor)
 
-    return Rule(steps, decide).method(domain=domain)
+    return Rule(steps, decide).method(domain=domain, penalty=penalty)

@@ -10,6 +10,7 @@ import optax
 from mso_jax._core import trees
 from mso_jax._core.checks import scalar_valued
 from mso_jax._core.trees import Tree
+from mso_jax.domains.matching import Matcher, filtered_entries, is_filter
 from mso_jax.minmax.hyperparameters import reusable
 
 Operator: TypeAlias = Callable[..., Tree]
@@ -70,29 +71,32 @@ def _game_operator(*losses: Callable[..., Any]) -> Operator:
     return operator
 
 
-def ascend(mask: Tree | Callable[[Tree], Tree]) -> optax.GradientTransformation:
+def ascend(mask: Any) -> optax.GradientTransformation:
     """Flips the gradient's sign on the maximiser's leaves, which turns a loss gradient into F.
 
     Args:
-        mask: True on the maximiser. A tree like the parameters, a prefix of one, or a function from the
-            parameters to either.
+        mask: True on the maximiser. A tree like the parameters, or a prefix of one, for which plain dicts
+            stand in for any container; a function from the parameters to such a tree; or an NNX filter.
 
     >>> tx = ascend({"x": False, "y": True})
     >>> flipped, _ = tx.update({"x": 1.0, "y": 2.0}, tx.init(None))
     >>> float(flipped["x"]), float(flipped["y"])
     (1.0, -2.0)
     """
+    # A tree of modules is callable too, so look at the leaves.
+    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask))) and not is_filter(mask)
+    match = Matcher({tuple(mask) if isinstance(mask, list) else mask: True} if is_filter(mask) else mask, "mask", False)
 
     def flip(flag: Any, subtree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: jnp.where(flag, -leaf, leaf), subtree)
 
-    def update(updates: Tree, params: Tree = None) -> Tree:
-        # A tree of modules is callable too, so look at the leaves.
-        is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-        flags = mask(updates if params is None else params) if is_function else mask
-        try:
-            return jax.tree.map(flip, flags, updates)
-        except ValueError as error:
-            raise ValueError(f"mask must be a tree of booleans like the parameters: {error}") from None
+    def init(params: Tree) -> optax.EmptyState:
+        if filtered_entries(match.spec):
+            match(params)  # only now do the variables show their types
+        return optax.EmptyState()
 
-    return optax.with_extra_args_support(optax.stateless(update))
+    def update(updates: Tree, state: Any, params: Tree = None, **unknown: Any) -> tuple[Tree, Any]:
+        arrange = Matcher(mask(updates if params is None else params), "mask", False) if is_function else match
+        return jax.tree.map(flip, arrange(updates), updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)

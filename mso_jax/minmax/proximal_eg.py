@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from mso_jax.domains import Domains
+from mso_jax.domains import Domains, Terms
 from mso_jax.minmax.explore import Decision, Rule, Trial
 from mso_jax.minmax.hyperparameters import check_projection, check_step, reusable
 
@@ -16,7 +16,12 @@ _MAX_TRIALS = 10_000
 
 @reusable
 def proximal_eg(
-    step_size: optax.ScalarOrSchedule, rho: ArrayLike, relaxation: ArrayLike = 1.0, *, domain: Domains = None
+    step_size: optax.ScalarOrSchedule,
+    rho: ArrayLike,
+    relaxation: ArrayLike = 1.0,
+    *,
+    domain: Domains = None,
+    penalty: Terms = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Proximal extragradient, guaranteed for every `rho > -1/L`.
 
@@ -28,6 +33,7 @@ def proximal_eg(
         rho: A lower bound on the weak Minty constant.
         relaxation: The multiple of the projection to take, in (0, 2).
         domain: The feasible set that P projects onto.
+        penalty: A non-smooth term, such as `L1(weight)`. P is then its proximal step.
     """
     check_step("step_size", step_size)
     check_projection(rho, relaxation)
@@ -40,4 +46,4 @@ def proximal_eg(
         explore = ~enough & (cut.field_norm > 0) & (trial.phase < _MAX_TRIALS)
         return Decision(explore, cut.projection(relaxation))
 
-    return Rule([step_size], decide, from_anchor=True).method(domain=domain)
+    return Rule([step_size], decide, from_anchor=True).method(domain=domain, penalty=penalty)

@@ -10,31 +10,74 @@ import mso_jax as mso
 from mso_jax import domains
 from tests.helpers import METHODS, build
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 DOMAINS = [
     mso.Box([-1, 0, 2], [1, 0.5, 2]),
     mso.Ball(3, 2.0, [1, 0, 0]),
     mso.Simplex(3),
     mso.Sphere(3, 0.5),
-    mso.Simplex((2, 3)),
+    mso.Simplex((2, 7)),
 ]
 
 
 @pytest.mark.parametrize("domain", DOMAINS, ids=repr)
 def test_projection_is_nearest_and_tangent_is_its_derivative(domain, key, x64):
-    inside, outside = domain.sample(key, 2000), 2 * jax.random.normal(key, (50, *domain.shape))
-    np.testing.assert_allclose(jax.vmap(domain.project)(inside), inside, atol=1e-12)
-    projected = jax.vmap(domain.project)(outside)
+    @jax.jit
+    def measure(outside, fields):
+        inside, project = domain.sample(key, 2000), jax.vmap(domain.project)
+        ends = project(outside)
+        by_differences = (ends - project(ends - 1e-7 * fields)) / 1e-7
+        return inside, project(inside), ends, jax.vmap(domain.tangent)(ends, fields), by_differences
+
+    outside, fields = 2 * np.random.default_rng(0).normal(size=(2, 50, *domain.shape))
+    inside, unmoved, projected, tangents, by_differences = jax.device_get(measure(outside, fields))
+    np.testing.assert_allclose(unmoved, inside, atol=1e-12)
     distances = lambda points: np.linalg.norm((points - outside[:, None]).reshape(50, -1, outside[0].size), axis=2)
     assert (distances(projected[:, None]) <= distances(inside[None]) + 1e-12).all()
-    fields = jax.random.normal(jax.random.key(1), outside.shape)
-    by_differences = (projected - jax.vmap(domain.project)(projected - 1e-7 * fields)) / 1e-7
-    np.testing.assert_allclose(jax.vmap(domain.tangent)(projected, fields), by_differences, atol=1e-4)
+    np.testing.assert_allclose(tangents, by_differences, atol=1e-4)
+
+
+def test_projections_of_huge_and_tiny_points():
+    huge = -3.4e38
+    for row in ([0.2, 0.5, huge, huge], [0.2, 0.5, -np.inf, huge, huge, -1]):
+        np.testing.assert_allclose(mso.Simplex(len(row)).project(jnp.array(row))[:4], [0.35, 0.65, 0, 0], rtol=1e-6)
+    np.testing.assert_array_equal(mso.Simplex(3).project(jnp.array([-huge, huge, -huge])), [0.5, 0, 0.5])
+    np.testing.assert_allclose(mso.Ball(2).project(jnp.array([3e30, 4e30])), [0.6, 0.8], rtol=1e-6)
+    np.testing.assert_allclose(mso.Sphere(2).project(jnp.array([3e-30, 4e-30])), [0.6, 0.8], rtol=1e-6)
+
+
+def test_a_domain_keeps_its_own_copy_of_an_array():
+    upper = np.ones(2)
+    box = mso.Box(0, upper)
+    upper[:] = 5
+    np.testing.assert_array_equal(box.upper, 1)
+
+
+class HalfPlane(mso.Domain):
+    def __init__(self, normal):
+        self.shape, self.normal, self.label = (2,), np.asarray(normal, float), "mine"
+
+    def project(self, x):
+        return x - jnp.maximum(x @ self.normal, 0) * self.normal
+
+
+def test_a_domain_needs_only_its_projection():
+    tangent = jax.jit(domains.tangent)
+    for normal, expected in [([1, 0], [0, 3]), ([-1, 0], [-2, 3])]:
+        found = tangent(HalfPlane(normal), jnp.array([0.0, 5]), jnp.array([-2.0, 3]))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert jax.tree.structure(jax.tree.map(lambda _: 0, HalfPlane([1, 0]))) == jax.tree.structure(HalfPlane([0, 1]))
+    with pytest.raises(ValueError, match="bounded"):
+        HalfPlane([1, 0]).sample(jax.random.key(0))
 
 
 def test_samples_are_uniform(key):
-    assert np.mean(np.linalg.norm(mso.Ball(3).sample(key, 20_000), axis=1) < 0.5) == pytest.approx(1 / 8, abs=0.01)
-    assert np.mean(mso.Simplex(3).sample(key, 20_000)[:, 0] > 0.5) == pytest.approx(1 / 4, abs=0.01)
-    assert np.mean(mso.Sphere(3).sample(key, 20_000)[:, 0] > 0.5) == pytest.approx(1 / 4, abs=0.01)
+    product = mso.Ball(3), mso.Simplex(3), mso.Sphere(3)
+    ball, simplex, sphere = jax.device_get(jax.jit(domains.sample, static_argnums=2)(product, key, 20_000))
+    assert np.mean(np.linalg.norm(ball, axis=1) < 0.5) == pytest.approx(1 / 8, abs=0.01)
+    assert np.mean(simplex[:, 0] > 0.5) == pytest.approx(1 / 4, abs=0.01)
+    assert np.mean(sphere[:, 0] > 0.5) == pytest.approx(1 / 4, abs=0.01)
 
 
 @pytest.mark.parametrize(

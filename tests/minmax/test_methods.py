@@ -11,7 +11,9 @@ from flax.training.train_state import TrainState
 
 import mso_jax as mso
 from tests import reference
-from tests.helpers import METHODS, build, rotation, run
+from tests.helpers import EVERY_METHOD, build, rotation, run
+
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 MATRIX = np.array([[0.4, 0.8, 0], [-0.8, 0.3, 0.2], [0, -0.2, 0.5]])
 START, TARGET = np.array([0.9, -0.4, 0.3]), np.array([0.2, 1.6, -0.1])
@@ -102,7 +104,7 @@ HOSTS = {
     "scan": lambda name, z, updates: scanned(build(name), z, updates),
     "chain": in_chain,
     "inject": lambda name, z, updates: scanned(
-        optax.inject_hyperparams(METHODS[name][0])(**METHODS[name][1]), z, updates
+        optax.inject_hyperparams(EVERY_METHOD[name][0])(**EVERY_METHOD[name][1]), z, updates
     ),
     "MultiSteps": lambda name, z, updates: scanned(
         optax.MultiSteps(build(name), 2, accumulator_dtype=z["x"].dtype), z, 2 * updates
@@ -112,10 +114,10 @@ HOSTS = {
 }
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EVERY_METHOD)
 def test_contract(name, dtype):
     z = {"x": jnp.array(START[:2], dtype), "y": jnp.array(START[2], dtype)}
-    with jax.numpy_rank_promotion("raise" if name != "auto_eg" else "allow"):
+    with jax.numpy_rank_promotion("raise"):
         expected = eager(build(name), z, 7)
     assert not np.allclose(expected[0]["x"], z["x"], atol=0.05)
     for host, loop in HOSTS.items():
@@ -124,7 +126,7 @@ def test_contract(name, dtype):
         chex.assert_trees_all_close(result, expected, atol=3e-4 if dtype == "float32" else 1e-9, custom_message=host)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EVERY_METHOD)
 def test_optax_conventions(name):
     tx, z = build(name), {"a": jnp.ones(2, jnp.bfloat16), "b": jnp.ones(())}
     assert tx.update({}, tx.init({}), {})[0] == {}
@@ -134,20 +136,20 @@ def test_optax_conventions(name):
         tx.update(z, state)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EVERY_METHOD)
 def test_float32_stays_float32_with_numpy_hyperparameters(name, x64):
-    factory, settings = METHODS[name]
+    factory, settings = EVERY_METHOD[name]
     tx = factory(**{key: np.float64(value) for key, value in settings.items()})
     floats = {x.dtype for x in jax.tree.leaves(run(tx, field, jnp.array(START, "f4"), 5)) if x.dtype.kind == "f"}
     assert floats == {np.dtype("f4")}
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EVERY_METHOD)
 def test_stays_at_an_exact_solution(name):
     np.testing.assert_array_equal(run(build(name), rotation, jnp.zeros(2), 300)[0], 0)
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "gda"])
+@pytest.mark.parametrize("name", [name for name in EVERY_METHOD if name != "gda"])
 def test_retreats_from_a_non_finite_trial(name):
     tx, start = build(name), jnp.array(START)
 
@@ -202,6 +204,35 @@ def test_iterate_inside_a_partition():
     assert (z["y"], mso.iterate(state, z)) == (0.5, {"x": 0.75, "y": 1})
 
 
+@pytest.mark.parametrize("z", [jnp.ones((3, 1)), {"a": jnp.ones((2, 2)), "b": jnp.ones(())}], ids=["column", "tree"])
+def test_iterate_under_flatten(z):
+    _, trial, state = run(optax.flatten(mso.extragradient(0.5)), lambda z: z, z, 1)
+    chex.assert_trees_all_equal(mso.iterate(state, trial), z, strict=True)
+    with pytest.raises(ValueError, match="opt_state was made for"):
+        mso.iterate(state, jnp.ones((2, 1)))
+
+
+@pytest.mark.parametrize("name", EVERY_METHOD)
+def test_strict_modes_change_nothing(name):
+    domain = [mso.Box(0, [1, 2]), mso.Simplex((2, 2)), mso.Simplex(5), mso.Ball((2, 2), 2, [1, 0]), mso.Sphere(2), None]
+    penalty = [mso.L1([1, 2]), mso.Entropy(0.1), None, None, None, mso.GroupL2([1, 2])]
+    z = [jnp.full(shape, 0.5, "f4") for shape in (2, (2, 2), 5, (2, 2), 2, (2, 2))]
+    F, tx = lambda z: [x - jnp.cumsum(x, x.ndim - 1) ** 2 for x in z], build(name, domain=domain, penalty=penalty)
+    trace = lambda: str(jax.make_jaxpr(lambda z: mso.iterate(*run(tx, F, z, 3)[:0:-1]))(z))
+    expected = trace()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert trace() == expected
+
+
+@pytest.mark.parametrize("name", EVERY_METHOD)
+def test_runs_without_jit(name):
+    tx = build(name, domain=mso.Simplex(5), penalty=mso.Entropy(0.1) if name == "gda" else None)
+    path = lambda: run(tx, lambda z: z * np.arange(5, dtype="f4"), jnp.full(5, 0.2), 3)[0]
+    with jax.disable_jit():
+        plain = path()
+    np.testing.assert_allclose(plain, path(), atol=1e-4)
+
+
 def test_operators_on_pytrees():
     F = mso.saddle_operator(lambda x, y, c: c * x["w"] @ y + jnp.sum(y**2))
     dx, dy = F(({"w": jnp.array([1.0, 2])}, jnp.array([3.0, 4])), 2.0)
@@ -223,6 +254,8 @@ def test_operators_on_pytrees():
         (lambda: mso.mdeg(0.1, relaxation=2), "relaxation"),
         (lambda: mso.proximal_eg(0.5, -0.6), "step_size must exceed -rho"),
         (lambda: mso.auto_eg(memory=0), "memory"),
+        (lambda: mso.extra_adam(0), "learning_rate"),
+        (lambda: mso.extra_adam(0.1, b2=1), "b2"),
         (lambda: mso.saddle_operator(lambda x, y: x * y)((jnp.ones(2), jnp.ones(2))), "f must return a scalar"),
         (lambda: mso.saddle_operator(lambda x, y: x * y)(jnp.ones(3)), "z must be"),
     ],
