@@ -1,6 +1,17 @@
-"""The local minimiser: projected BFGS with a weak Wolfe line search, one evaluation per step."""
+"""The local minimiser: projected BFGS with a weak Wolfe line search, one evaluation per step.
+
+Each step evaluates one trial point. What follows depends on the phase that the trial puts the lane in:
+
+    the trial is              the point    the next trial is
+    the start                 moves        a short stride downhill
+    lower, and flatter        moves        the quasi-Newton step, from the updated curvature
+    lower, and still steep    stays        farther along the same line
+    not lower                 stays        nearer along the same line
+    within the resolution     is final     none
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,7 +33,9 @@ from mso_jax.search.local.curvature import Curvature
 from mso_jax.search.space import Space
 
 _MAX_HESSIAN = 256
-_PATIENCE = 60
+_PATIENCE = 60  # steps with no new least value or slope
+_ENOUGH_FALL, _ENOUGH_FLATTENING = 1e-4, 0.9  # Wolfe's constants, as in Nocedal and Wright
+_LONGEST_STEP = 0.5  # of the domain
 
 
 class Line(NamedTuple):
@@ -59,6 +72,20 @@ class State(NamedTuple):
     running: jax.Array
 
 
+class Trial(NamedTuple):
+    """A point that has been evaluated, in the units of `State`."""
+
+    point: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+    unit: jax.Array
+    raw_gradient: jax.Array
+    move: jax.Array
+    slope_before: jax.Array  # along the move, at each of its ends
+    slope_after: jax.Array
+    finite: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Descent(LaneProgram):
@@ -90,66 +117,47 @@ class Descent(LaneProgram):
         return state.running
 
     def step(self, state: State, item: Start) -> State:
-        space, line, first = self.space, state.line, state.steps == 0
-        trial = space.project(state.point + line.length * line.direction * space.extent)
-        value, raw = jax.value_and_grad(self._value)(trial)
-        tangent = space.tangent(trial, raw) * space.extent
-        unit = jnp.where(first, trees.largest(tangent), state.unit)
-        gradient = trees.divide(tangent, unit)
-        finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
-
-        move = (trial - state.point) / space.extent
-        before, after = trees.dot(state.gradient, move), trees.dot(gradient, move)
-        lower = finite & (before < 0) & self._is_lower(state, value, gradient, move, before, after)
-        at_limit = (line.long == line.short) | (line.length * trees.largest(line.direction) > 0.5)
-        accept = state.running & (first | (lower & ((after >= 0.9 * before) | at_limit)))
-
-        def on_face(vector: jax.Array) -> jax.Array:
-            return space.along_face(trial, raw, vector)
-
-        inverse_hessian, calibrated = _learn(state, on_face(move), on_face(gradient - state.gradient), accept & ~first)
-        direction = -on_face(inverse_hessian.apply(gradient))
-        # Rounding can cost the estimate its definiteness; it then starts again.
-        calibrated &= ~accept | (trees.dot(direction, gradient) < 0) & jnp.isfinite(trees.largest(direction))
-        stride = jnp.where(first, item.stride, trees.largest(move))
-        direction = jnp.where(calibrated, direction, -stride * trees.divide(gradient, trees.largest(gradient)))
-
-        # A step below the resolution is tried at the resolution: only the slope there shows convergence.
-        resolution = space.resolution(trial) / space.extent
-        length = jnp.maximum(1, trees.divide(3, trees.largest(direction / resolution)))
-        length = jnp.minimum(length, trees.divide(0.51, trees.largest(direction)))
-        narrowed, failed = _narrow(line, lower, (value - state.value) / (unit * before), resolution)
-        arrived = ~first & finite & (trees.largest(move / resolution) < 4.5) & (after >= 0.5 * before)
-        settled = arrived | jnp.where(accept, finite & (trees.largest(gradient) == 0), failed)
+        point = self.space.project(state.point + state.line.length * state.line.direction * self.space.extent)
+        trial, first = self._measure(state, point, *jax.value_and_grad(self._value)(point)), state.steps == 0
+        lower = _is_lower(state, trial)
+        accept = state.running & (first | (lower & _is_far_enough(state.line, trial)))
+        resolution = self.space.resolution(point) / self.space.extent
+        narrowed, exhausted = _narrow(state, trial, lower, resolution)
+        turned = self._turn(state, trial, resolution, item)
+        settled = (~first & _has_arrived(trial, resolution)) | jnp.where(accept, _is_stationary(trial), exhausted)
         steps = state.steps + state.running.astype(jnp.int32)
-        start_value = jnp.where(first, value, state.start_value)
-        point, value, gradient = where(accept, (trial, value, gradient), state[:3])
-        return State(
-            point,
-            value,
-            gradient,
-            unit,
-            start_value,
-            where(accept, Line(direction, length, jnp.zeros_like(length), jnp.full_like(length, jnp.inf)), narrowed),
-            inverse_hessian,
-            calibrated,
-            state.record,
-            steps,
-            jnp.where(state.running, settled, state.settled),
-            state.running & ~settled & (finite | ~first) & (steps < item.max_steps),
+        return where(accept, turned, state._replace(line=narrowed))._replace(
+            start_value=jnp.where(first, trial.value, state.start_value),
+            steps=steps,
+            settled=jnp.where(state.running, settled, state.settled),
+            running=state.running & ~settled & (trial.finite | ~first) & (steps < item.max_steps),
         )
 
-    def _is_lower(
-        self, state: State, value: jax.Array, gradient: jax.Array, move: jax.Array, before: jax.Array, after: jax.Array
-    ) -> jax.Array:
-        """Armijo's test. Where rounding hides the change in f, the slopes at both ends stand in for it."""
-        epsilon, by_slopes = trees.epsilon(value), after <= -0.8 * before
-        hidden = jnp.abs(value - state.value) <= 4 * epsilon * jnp.abs(value)
-        closing_in = (trees.largest(move) < epsilon ** (1 / 3)) & (
-            trees.norm(gradient) < 0.9 * trees.norm(state.gradient)
+    def _measure(self, state: State, point: jax.Array, value: jax.Array, raw: jax.Array) -> Trial:
+        tangent = self.space.tangent(point, raw) * self.space.extent
+        unit = jnp.where(state.steps == 0, trees.largest(tangent), state.unit)
+        gradient, move = trees.divide(tangent, unit), (point - state.point) / self.space.extent
+        finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
+        return Trial(
+            point, value, gradient, unit, raw, move, trees.dot(state.gradient, move), trees.dot(gradient, move), finite
         )
-        by_value = value - state.value <= 1e-4 * before * state.unit
-        return jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
+
+    def _turn(self, state: State, trial: Trial, resolution: jax.Array, item: Start) -> State:
+        """The state that has moved to the trial point, and starts a new line there."""
+        on_face, first = functools.partial(self.space.along_face, trial.point, trial.raw_gradient), state.steps == 0
+        inverse_hessian, calibrated = _learn(state, on_face(trial.move), on_face(trial.gradient - state.gradient))
+        direction = -on_face(inverse_hessian.apply(trial.gradient))
+        # Rounding can cost the estimate its definiteness; it then starts again.
+        calibrated &= (trees.dot(direction, trial.gradient) < 0) & jnp.isfinite(trees.largest(direction))
+        stride = jnp.where(first, item.stride, trees.largest(trial.move))
+        direction = jnp.where(
+            calibrated, direction, -stride * trees.divide(trial.gradient, trees.largest(trial.gradient))
+        )
+        # A step below the resolution is tried at the resolution: only the slope there shows convergence.
+        length = jnp.maximum(1, trees.divide(3, trees.largest(direction / resolution)))
+        length = jnp.minimum(length, trees.divide(1.02 * _LONGEST_STEP, trees.largest(direction)))
+        line = Line(direction, length, jnp.zeros_like(length), jnp.full_like(length, jnp.inf))
+        return State(*trial[:4], state.start_value, line, inverse_hessian, calibrated, *state[8:])
 
     def review(self, state: State, item: Start) -> State:
         """Ends a lane that only wanders in the rounding noise of f."""
@@ -216,22 +224,47 @@ def descend(
     return to_host(engine.run(descent, starts, mesh=mesh))
 
 
-def _learn(state: State, move: jax.Array, change: jax.Array, accepted: jax.Array) -> tuple[Curvature, jax.Array]:
+def _is_lower(state: State, trial: Trial) -> jax.Array:
+    """Armijo's test. Where rounding hides the change in f, the slopes at both ends stand in for it."""
+    epsilon, change = trees.epsilon(trial.value), trial.value - state.value
+    by_value = change <= _ENOUGH_FALL * trial.slope_before * state.unit
+    by_slopes = trial.slope_after <= -0.8 * trial.slope_before
+    hidden = jnp.abs(change) <= 4 * epsilon * jnp.abs(trial.value)
+    short = trees.largest(trial.move) < epsilon ** (1 / 3)
+    closing_in = short & (trees.norm(trial.gradient) < 0.9 * trees.norm(state.gradient))
+    return trial.finite & (trial.slope_before < 0) & jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
+
+
+def _is_far_enough(line: Line, trial: Trial) -> jax.Array:
+    at_limit = (line.long == line.short) | (line.length * trees.largest(line.direction) > _LONGEST_STEP)
+    return at_limit | (trial.slope_after >= _ENOUGH_FLATTENING * trial.slope_before)
+
+
+def _has_arrived(trial: Trial, resolution: jax.Array) -> jax.Array:
+    """Whether a move of a few roundings has halved the slope."""
+    return (
+        trial.finite & (trees.largest(trial.move / resolution) < 4.5) & (trial.slope_after >= 0.5 * trial.slope_before)
+    )
+
+
+def _is_stationary(trial: Trial) -> jax.Array:
+    return trial.finite & (trees.largest(trial.gradient) == 0)
+
+
+def _learn(state: State, move: jax.Array, change: jax.Array) -> tuple[Curvature, jax.Array]:
     """The inverse Hessian after one more secant. The first secant sets its scale."""
     scale = trees.dot(move, change) / trees.dot(change, change)
-    usable = accepted & (scale > 0) & jnp.isfinite(scale)
+    usable = (state.steps > 0) & (scale > 0) & jnp.isfinite(scale)
     prior = where(state.calibrated, state.inverse_hessian, curvature.identity(move.size, scale))
     return where(usable, prior.update(move, change), state.inverse_hessian), state.calibrated | usable
 
 
-def _narrow(line: Line, lower: jax.Array, realised: jax.Array, resolution: jax.Array) -> tuple[Line, jax.Array]:
-    """The line search after a trial that was too short (`lower`) or too long, and whether it has failed.
-
-    `realised` is the change in f over the change that its slope predicted.
-    """
+def _narrow(state: State, trial: Trial, lower: jax.Array, resolution: jax.Array) -> tuple[Line, jax.Array]:
+    """The line search after a trial that was too short (`lower`) or too long, and whether it has no room left."""
+    line, realised = state.line, (trial.value - state.value) / (trial.unit * trial.slope_before)
     short, long = jnp.where(lower, line.length, line.short), jnp.where(lower, line.long, line.length)
     parabola = jnp.where(realised < 0, jnp.maximum(0.5 / (1 - realised), 0.1), 0.5)
     length = jnp.where(jnp.isinf(long), 3 * short, jnp.where(short > 0, (short + long) / 2, parabola * long))
     closed = long - short < 0.01 * short  # settle for the short end
-    failed = (length * trees.largest(line.direction / resolution) < 2) | (line.short == line.long)
-    return Line(line.direction, jnp.where(closed, short, length), short, jnp.where(closed, short, long)), failed
+    exhausted = (length * trees.largest(line.direction / resolution) < 2) | (line.short == line.long)
+    return Line(line.direction, jnp.where(closed, short, length), short, jnp.where(closed, short, long)), exhausted
