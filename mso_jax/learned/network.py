@@ -1,5 +1,7 @@
 """The residual network that stands for a proximal operator."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -117,6 +119,25 @@ class ProxNetwork(nnx.Module):
         output = self.out(_normalise(hidden))
         step = 0.1 * space.extent * output if frame is None else jnp.sum(frame * output[:, None], axis=-1)
         return x + step.astype(x.dtype)
+
+
+@functools.lru_cache(maxsize=32)
+def skeleton(family: Family, architecture: Architecture) -> tuple[Any, Any]:
+    """A network's graph, and the shapes of its variables."""
+    return nnx.split(nnx.eval_shape(lambda: ProxNetwork(family, architecture, nnx.Rngs(0))))
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["family", "architecture"])
+@dataclasses.dataclass(frozen=True, repr=False)
+class Model:
+    """A network as a pytree: all that compiled code needs of an operator."""
+
+    family: Family
+    architecture: Architecture
+    weights: Any
+
+    def network(self) -> ProxNetwork:
+        return nnx.merge(skeleton(self.family, self.architecture)[0], self.weights)
 
 
 def architecture_for(family: Family, observed: Tree, width: int, blocks: int) -> Architecture:

@@ -16,17 +16,11 @@ from mso_jax._core import trees
 from mso_jax._core.trees import Tree
 from mso_jax.learned import storage
 from mso_jax.learned.family import Family
-from mso_jax.learned.network import Architecture, ProxNetwork
+from mso_jax.learned.network import Architecture, Model, ProxNetwork, skeleton
 from mso_jax.learned.rollout import Rollout, roll_out
 from mso_jax.learned.storage import PathLike
 from mso_jax.search.found import Minima
 from mso_jax.search.minima import cluster_points, polish_minima
-
-
-@functools.lru_cache(maxsize=32)
-def _skeleton(family: Family, architecture: Architecture) -> tuple[Any, Any]:
-    """A network's graph, and the shapes of its variables."""
-    return nnx.split(nnx.eval_shape(lambda: ProxNetwork(family, architecture, nnx.Rngs(0))))
 
 
 @functools.partial(
@@ -56,8 +50,12 @@ class ProxOperator:
         sizes = f"{trees.size(self.weights)} weights, {len(self.losses)} steps"
         return f"ProxOperator({self.family.name or 'unnamed family'}, lam={self.proximal_weight:.3g}, {sizes})"
 
+    @property
+    def model(self) -> Model:
+        return Model(self.family, self.architecture, self.weights)
+
     def network(self) -> ProxNetwork:
-        return nnx.merge(_skeleton(self.family, self.architecture)[0], self.weights)
+        return self.model.network()
 
     def rollout(
         self, x0: Tree, task: Tree, steps: int = 5, *, mesh: Mesh | None = None, bfloat16: bool = False
@@ -73,11 +71,11 @@ class ProxOperator:
             mesh: Devices to split the starts over. None is the mesh that they already lie on, if any.
             bfloat16: Whether the blocks multiply in bfloat16, which is faster on hardware that has it.
         """
-        return roll_out(self, x0, task, Rollout(steps, bfloat16=bfloat16, mesh=mesh))
+        return roll_out(self.model, x0, task, Rollout(steps, bfloat16=bfloat16, mesh=mesh))
 
     def trajectory(self, x0: Tree, task: Tree, steps: int = 5) -> Tree:
         """As `rollout`, but with every point on the way, in shape (n, steps + 1, ...)."""
-        return roll_out(self, x0, task, Rollout(steps, keep_path=True))
+        return roll_out(self.model, x0, task, Rollout(steps, keep_path=True))
 
     def find_minima(
         self, task: Tree, key: jax.Array, *, starts: int = 1000, steps: int = 5, polish: bool | None = None
@@ -160,7 +158,7 @@ def from_file(path: PathLike, header: dict[str, Any], tensors: dict[str, np.ndar
         example = jax.eval_shape(lambda key: family.observed(family.sample_task(key)), jax.random.key(0))  # type: ignore[misc]
         if tuple(leaf.shape for leaf in jax.tree.leaves(example)) != architecture.task_shapes:
             raise ValueError(f"{mismatch}: its tasks have shapes {saved['task_shapes']}, not {trees.describe(example)}")
-    shapes = _skeleton(family, architecture)[1]
+    shapes = skeleton(family, architecture)[1]
     arrays = storage.restore("network", nnx.to_pure_dict(shapes), tensors, path)
     weights = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(arrays))
     return ProxOperator(family, architecture, header["proximal_weight"], weights, jnp.asarray(tensors["losses"]))

@@ -1,6 +1,6 @@
 """Applying a trained operator to many starts: in blocks, on threads or over devices."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,7 @@ from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.engine.cpu.threads import threaded, usable_threads
 from mso_jax.engine.rows import in_groups, in_turns_under_vmap, map_blocks, mesh_of, shard_rows
-
-if TYPE_CHECKING:
-    from mso_jax.learned.operator import ProxOperator
+from mso_jax.learned.network import Model
 
 _WORK_PER_THREAD = 2**23
 
@@ -27,10 +25,10 @@ class Rollout(NamedTuple):
     shares: int = 1  # threads that each take some of the starts
 
 
-def _rollout(prox: "ProxOperator", x0: Tree, task: Tree, share: Any, job: Rollout) -> Tree:
-    family, space, row_bytes = prox.family, prox.family.space, 4 * 4 * prox.architecture.width
+def _rollout(model: Model, x0: Tree, task: Tree, share: Any, job: Rollout) -> Tree:
+    family, space, row_bytes = model.family, model.family.space, 4 * 4 * model.architecture.width
 
-    def from_starts(shared: tuple["ProxOperator", Tree], starts: jax.Array) -> jax.Array:
+    def from_starts(shared: tuple[Model, Tree], starts: jax.Array) -> jax.Array:
         network = shared[0].network()
         code = network.encode(shared[1])
 
@@ -46,8 +44,8 @@ def _rollout(prox: "ProxOperator", x0: Tree, task: Tree, share: Any, job: Rollou
     flat = space.flatten_batch(x0, "x0")
     flat = flat if job.shares == 1 else in_groups(flat, job.shares)[share]
     if job.mesh is not None:
-        return space.unflatten(shard_rows(from_starts, job.mesh, (prox, task), flat))
-    return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((prox, task), flat))
+        return space.unflatten(shard_rows(from_starts, job.mesh, (model, task), flat))
+    return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((model, task), flat))
 
 
 _in_one_call, _on_threads = tuned_jit(_rollout, static_argnums=4), threaded(_rollout)
@@ -58,12 +56,12 @@ def _joined(shares: list[Tree], count: int) -> Tree:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *shares)
 
 
-def roll_out(prox: "ProxOperator", x0: Tree, task: Tree, job: Rollout) -> Tree:
+def roll_out(model: Model, x0: Tree, task: Tree, job: Rollout) -> Tree:
     if not isinstance(job.steps, int | np.integer) or job.steps < 0:
         raise ValueError(f"steps must be a non-negative Python integer, got {job.steps!r}")
-    task, expected = trees.lists_as_arrays(task), prox.architecture.task_shapes
-    if prox.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
-        part = "task" if prox.family.observe is None else "task (its observed part)"
+    task, expected = trees.lists_as_arrays(task), model.architecture.task_shapes
+    if model.family.encoder is None and tuple(map(np.shape, jax.tree.leaves(task))) != expected:
+        part = "task" if model.family.observe is None else "task (its observed part)"
         raise ValueError(
             f"{part} must hold arrays of shapes {list(expected)}, "
             f"got {trees.describe(task)}; for several tasks, use jax.vmap"
@@ -71,11 +69,11 @@ def roll_out(prox: "ProxOperator", x0: Tree, task: Tree, job: Rollout) -> Tree:
     x0 = trees.as_floats(x0, "x0")
     job = job._replace(mesh=job.mesh or mesh_of(x0))
     count = (*np.shape(jax.tree.leaves(x0)[0]), 0)[0]
-    work = count * job.steps * prox.architecture.blocks * prox.architecture.width**2
+    work = count * job.steps * model.architecture.blocks * model.architecture.width**2
     # An encoder would run again on each thread, and a probe may hold factorisations; see `engine/cpu/lapack.py`.
-    alone = job.mesh or prox.family.encoder or prox.family.probe
+    alone = job.mesh or model.family.encoder or model.family.probe
     threads = 1 if alone else usable_threads(min(count, work // _WORK_PER_THREAD))
     if threads == 1:
-        return _in_one_call(prox, x0, task, 0, job)
-    calls = [(prox, x0, task, np.int32(share)) for share in range(threads)]
+        return _in_one_call(model, x0, task, 0, job)
+    calls = [(model, x0, task, np.int32(share)) for share in range(threads)]
     return _joined(_on_threads(job._replace(shares=threads), calls), count)
