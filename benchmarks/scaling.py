@@ -180,18 +180,21 @@ def pytorch():
         for _ in range(5):
             x = twin(x, code)
 
-    from mso_jax.learned import losses, update
+    from mso_jax.learned import lessons, losses, tasks, update
 
-    prox = mso.train_prox(mso.problems.conic(), jax.random.key(0), steps=100, progress=False)
-    recipe = update.Recipe(losses.ProximalLoss(prox.proximal_weight), 100, 64, 8, 4, 0.02, prox.proximal_weight)
-    state = update.Progress(
-        prox, recipe.optimizer().init(update.trainable(prox.weights)), np.int32(0), np.float32(0), np.False_
+    family, key = mso.problems.conic(), jax.random.key(0)
+    prox, recipe = mso.train_prox(family, key, steps=100, progress=False), update.Recipe(100, 64, 8, 4, 0.02)
+    lesson = lessons.Descend.on(
+        losses.ProximalLoss(prox.proximal_weight), prox.proximal_weight, family, np.ones(6, "f4")
     )
+    course = update.Course(tasks.drawing(family, None, key), lesson)
+    opt_state = recipe.optimizer().init(update.trainable(prox.weights))
+    state = update.Progress(prox.model, opt_state, prox.losses, np.int32(0), np.float32(0), np.False_)
     over_tasks = jax.jit(jax.vmap(prox.rollout, (None, 0)))
     jobs = {
         "100 training steps": (
             torch_training,
-            lambda: update.train_until(recipe, None, state, None, jax.random.key(0), 100),
+            lambda: update.train_until(recipe, None, state, course, None, key, 100),
         ),
         "rollout, 1 task x 1,024 x 5": (
             lambda: torch_rollout(1),

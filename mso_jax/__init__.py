@@ -22,7 +22,8 @@ from mso_jax.solving.solve import solve, solve_batch
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator, load_prox
-    from mso_jax.learned.training import TrainingError, train_gol, train_prox
+    from mso_jax.learned.trainer import TrainingError
+    from mso_jax.learned.training import train_gol, train_prox
     from mso_jax.search.equilibria import find_equilibria
     from mso_jax.search.minima import find_minima
     from mso_jax.search.particles import particle_descent
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 _ON_FIRST_USE = {
     "ProxOperator": "learned.operator",
     "load_prox": "learned.operator",
-    "TrainingError": "learned.training",
+    "TrainingError": "learned.trainer",
     "train_gol": "learned.training",
     "train_prox": "learned.training",
     "find_equilibria": "search.equilibria",

@@ -63,6 +63,10 @@ class Family:
     def observed(self, task: Tree) -> Tree:
         return task if self.observe is None else self.observe(task)
 
+    def task_form(self) -> Tree:
+        """The structure, shapes and dtypes of a sampled task."""
+        return jax.eval_shape(lambda: self.sample_task(jax.random.key(0)))  # type: ignore[misc]
+
     def value(self, flat: jax.Array, task: Tree) -> jax.Array:
         """The objective at a flat point."""
         return scalar_valued(self.objective, "objective")(self.space.unflatten(flat), task)

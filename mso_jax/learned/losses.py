@@ -5,8 +5,10 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mso_jax._core import trees
+from mso_jax._core.functions import BoundFunction
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.engine.rows import count_rows
@@ -51,14 +53,20 @@ class GradientLoss:
         return self.weight / 2 * jnp.sum((output - jax.lax.fori_loop(0, self.descent_steps, descend, start)) ** 2)
 
 
+@tuned_jit
+def _slopes(gradient: BoundFunction, points: jax.Array, tasks: Tree) -> jax.Array:
+    return jax.vmap(jax.vmap(lambda x, task: trees.norm(gradient((x, task))), (0, None)))(points, tasks)
+
+
 def typical_slope(family: Family, tasks: Tree, key: jax.Array) -> float:
     """The median `|grad f|` over uniform points, over the domain's radius: a curvature, like lam."""
     points = family.space.sample(key, count_rows(tasks), 16)
-    slopes = tuned_jit(jax.vmap(jax.vmap(lambda x, task: trees.norm(jax.grad(family.value)(x, task)), (0, None))))
-    measured = slopes(points, tasks)
-    median = jnp.nanmedian(jnp.where(jnp.isfinite(measured) & (measured > 0), measured, jnp.nan))
-    if not median > 0:
+    like = family.space.center, trees.row_like(tasks)
+    gradient = BoundFunction.of(lambda given: jax.grad(family.value)(*given), (), "objective", like)
+    measured = np.asarray(_slopes(gradient, points, tasks))
+    usable = measured[np.isfinite(measured) & (measured > 0)]
+    if not usable.size:
         raise ValueError(
             "the objective's gradient is zero or non-finite at every point tried, so nothing can be learned"
         )
-    return float(median / (trees.norm(family.space.extent) / 2))
+    return float(np.median(usable) / (np.linalg.norm(family.space.extent) / 2))

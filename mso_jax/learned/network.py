@@ -1,23 +1,30 @@
-"""The residual network that stands for a proximal operator."""
+"""The network that stands for a proximal operator: a residual one, or the user's own."""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from mso_jax import domains
 from mso_jax._core.trees import Tree
 from mso_jax.learned.family import Family
 
 _UNIFORM_SPREAD = 12**-0.5  # of a uniform variable, over its range
+_STEP_SCALE = 0.1  # of the domain's extent, for an output of 1
+
+NetworkFactory: TypeAlias = Callable[[int, int, int, nnx.Rngs], Any]
+"""`(point_size, task_size, step_size, rngs)` to a Flax module, which maps `(point, task)` vectors to a step."""
 
 
 class Architecture(NamedTuple):
     """All that is needed, with the family, to rebuild a network."""
 
-    width: int
+    width: int  # 0 for a network of the user's own
     blocks: int
     task_shapes: tuple[tuple[int, ...], ...]  # of the observed task's leaves
     summary_size: int
@@ -61,7 +68,7 @@ def _normalise(hidden: jax.Array) -> jax.Array:
 def _in_bfloat16(layer: Any, inputs: jax.Array) -> jax.Array:
     """Only the factors are rounded: sums, and so the residual stream, stay in float32."""
     factors = inputs.astype(jnp.bfloat16), layer.kernel[...].astype(jnp.bfloat16)
-    return jnp.dot(*factors, preferred_element_type=jnp.float32) + layer.bias[...]
+    return jnp.dot(*factors, preferred_element_type=jnp.float32) + layer.bias[...][None]
 
 
 class Block(nnx.Module):
@@ -78,74 +85,143 @@ class Block(nnx.Module):
         return hidden + apply(self.out, nnx.relu(apply(self.gate, unit)) * (apply(self.value, unit) + shift))
 
 
+def _is_angle(family: Family) -> np.ndarray:
+    kinds = [np.full(part.shape, isinstance(part, domains.Periodic)).ravel() for part in domains.parts(family.domain)]
+    return np.concatenate(kinds)
+
+
+def _point_inputs(family: Family, x: jax.Array) -> jax.Array:
+    """Coordinates with unit spread. An angle becomes a point on a circle, so that the network sees no seam."""
+    shares, is_angle = (x - family.space.center[None]) / family.space.extent[None], _is_angle(family)
+    if not is_angle.any():
+        return shares / _UNIFORM_SPREAD
+    angles = 2 * np.pi * shares[:, is_angle]
+    return jnp.hstack([shares[:, ~is_angle] / _UNIFORM_SPREAD, 2**0.5 * jnp.cos(angles), 2**0.5 * jnp.sin(angles)])
+
+
 class Code(NamedTuple):
     """All that the network keeps of a task. It is computed once, however many points and steps follow."""
 
-    scale: jax.Array
-    shifts: list[jax.Array]
+    task: Tree
     context: Tree
 
 
 class ProxNetwork(nnx.Module):
+    """What every network shares: the encoder, the probe, and the units of points and steps."""
+
     def __init__(self, family: Family, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.encoder = Standardise(architecture.summary_size) if family.encoder is None else family.encoder(rngs)
+        self.point_size = family.space.size + int(_is_angle(family).sum()) + architecture.feature_size
+
+    def prepare(self, summary: jax.Array) -> Tree:
+        """The share of the work that depends on the task alone."""
+        return summary
+
+    def body(self, inputs: jax.Array, task: Tree, bfloat16: bool) -> jax.Array:
+        raise NotImplementedError
+
+    def encode(self, observed: Tree) -> Code:
+        summary, context = self.encoder(observed)
+        return Code(self.prepare(summary), context)
+
+    def __call__(self, family: Family, x: jax.Array, code: Code, bfloat16: bool = False) -> jax.Array:
+        """One step, not yet projected, from points of shape (n, size) on one task."""
+        inputs, frame = _point_inputs(family, x), None
+        if family.probe is not None:
+            features, frame = jax.vmap(family.probe, (None, 0))(code.context, family.space.unflatten(x))
+            inputs = jnp.concatenate([inputs, features], axis=-1)
+        output = self.body(inputs.astype(jnp.float32), code.task, bfloat16)
+        if frame is None:
+            return x + (_STEP_SCALE * family.space.extent[None] * output).astype(x.dtype)
+        return x + jnp.sum(frame * output[:, None], axis=-1).astype(x.dtype)
+
+
+class Residual(ProxNetwork):
+    def __init__(self, family: Family, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        super().__init__(family, architecture, rngs)
         width, summary = architecture.width, architecture.summary_size
-        self.encoder = Standardise(summary) if family.encoder is None else family.encoder(rngs)
         self.task_in = _linear(summary, width, rngs)
         self.task_mix = _linear(width, width, rngs)
         self.task_scale = _linear(summary, width, rngs)
         self.task_shift = _linear(width, width, rngs, 0.5)
-        self.point_in = _linear(family.space.size + architecture.feature_size, width, rngs)
+        self.point_in = _linear(self.point_size, width, rngs)
         self.point_in.bias[...] = 0.5 * jax.random.normal(rngs.params(), (width,), jnp.float32)  # type: ignore[index]
         self.blocks = nnx.List(Block(width, rngs) for _ in range(architecture.blocks))
         self.out = _linear(width, architecture.output_size, rngs, 0.0)  # training starts from the identity
 
-    def encode(self, observed: Tree) -> Code:
-        summary, context = self.encoder(observed)
+    def prepare(self, summary: jax.Array) -> Tree:
         hidden = self.task_in(summary)
         hidden += self.task_mix(nnx.silu(hidden))
-        shifts = [self.task_shift(hidden), *(block.task(hidden) for block in self.blocks)]
-        return Code(1 + self.task_scale(summary), shifts, context)
+        rows = [1 + self.task_scale(summary), self.task_shift(hidden), *(block.task(hidden) for block in self.blocks)]
+        return [row[None] for row in rows]
 
-    def __call__(self, family: Family, x: jax.Array, code: Code, bfloat16: bool = False) -> jax.Array:
-        """One step, not yet projected, from points of shape (n, size) on one task."""
-        space, frame = family.space, None
-        inputs = (x - space.center) / (_UNIFORM_SPREAD * space.extent)
-        if family.probe is not None:
-            features, frame = jax.vmap(family.probe, (None, 0))(code.context, space.unflatten(x))
-            inputs = jnp.concatenate([inputs, features], axis=-1)
-        hidden = self.point_in(inputs.astype(jnp.float32)) * code.scale + code.shifts[0]
-        for block, shift in zip(self.blocks, code.shifts[1:]):
+    def body(self, inputs: jax.Array, task: Tree, bfloat16: bool) -> jax.Array:
+        scale, first_shift, *shifts = task
+        hidden = self.point_in(inputs) * scale + first_shift
+        for block, shift in zip(self.blocks, shifts):
             hidden = block(hidden, shift, bfloat16)
-        output = self.out(_normalise(hidden))
-        step = 0.1 * space.extent * output if frame is None else jnp.sum(frame * output[:, None], axis=-1)
-        return x + step.astype(x.dtype)
+        return self.out(_normalise(hidden))
+
+
+class UsersOwn(ProxNetwork):
+    def __init__(self, family: Family, architecture: Architecture, factory: NetworkFactory, rngs: nnx.Rngs) -> None:
+        super().__init__(family, architecture, rngs)
+        self.module = factory(self.point_size, architecture.summary_size, architecture.output_size, rngs)
+        example = jnp.zeros(self.point_size, jnp.float32), jnp.zeros(architecture.summary_size, jnp.float32)
+        step = _call_unchanged(self.module, "network", *example)
+        if jnp.shape(step) != (architecture.output_size,):
+            raise ValueError(f"network must give a vector of {architecture.output_size}, got shape {jnp.shape(step)}")
+
+    def body(self, inputs: jax.Array, task: Tree, bfloat16: bool) -> jax.Array:
+        return jax.vmap(lambda point: self.module(point, task))(inputs)
+
+
+def _call_unchanged(module: Any, name: str, *inputs: Any) -> Any:
+    """Calls a user's module, and refuses one that keeps statistics or draws random numbers."""
+    before = jax.tree.leaves(module)
+    outputs = module(*inputs)
+    after = jax.tree.leaves(module)
+    if len(before) != len(after) or any(old is not new for old, new in zip(before, after)):
+        raise ValueError(
+            f"{name} changes its own state when it is called, as Dropout and BatchNorm do in training mode. Call its "
+            ".eval() first, or use LayerNorm, and Family(augment=) for noise."
+        )
+    return outputs
+
+
+def build(family: Family, architecture: Architecture, factory: NetworkFactory | None, rngs: nnx.Rngs) -> ProxNetwork:
+    return Residual(family, architecture, rngs) if factory is None else UsersOwn(family, architecture, factory, rngs)
 
 
 @functools.lru_cache(maxsize=32)
-def skeleton(family: Family, architecture: Architecture) -> tuple[Any, Any]:
+def skeleton(family: Family, architecture: Architecture, factory: NetworkFactory | None) -> tuple[Any, Any]:
     """A network's graph, and the shapes of its variables."""
-    return nnx.split(nnx.eval_shape(lambda: ProxNetwork(family, architecture, nnx.Rngs(0))))
+    return nnx.split(nnx.eval_shape(lambda: build(family, architecture, factory, nnx.Rngs(0))))
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["family", "architecture"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["family", "architecture", "factory"]
+)
 @dataclasses.dataclass(frozen=True, repr=False)
 class Model:
     """A network as a pytree: all that compiled code needs of an operator."""
 
     family: Family
     architecture: Architecture
+    factory: NetworkFactory | None
     weights: Any
 
     def network(self) -> ProxNetwork:
-        return nnx.merge(skeleton(self.family, self.architecture)[0], self.weights)
+        return nnx.merge(skeleton(self.family, self.architecture, self.factory)[0], self.weights)
 
 
 def architecture_for(family: Family, observed: Tree, width: int, blocks: int) -> Architecture:
     """The sizes that a family's encoder and probe imply, from one observed task."""
 
     def outputs(observed: Tree) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        encoder = family.encoder(nnx.Rngs(0)) if family.encoder else lambda task: (flat_task(task), task)
-        summary, context = encoder(observed)
+        summary, context = flat_task(observed), observed
+        if family.encoder is not None:
+            summary, context = _call_unchanged(family.encoder(nnx.Rngs(0)), "encoder", observed)
         point = family.space.unflatten(jnp.asarray(family.space.center))
         return summary, *(family.probe(context, point) if family.probe else (jnp.zeros(0), None))
 

@@ -16,8 +16,9 @@ from mso_jax._core import trees
 from mso_jax._core.trees import Tree
 from mso_jax.learned import storage
 from mso_jax.learned.family import Family
-from mso_jax.learned.network import Architecture, Model, ProxNetwork, skeleton
+from mso_jax.learned.network import Architecture, Model, NetworkFactory, ProxNetwork, skeleton
 from mso_jax.learned.rollout import Rollout, roll_out
+from mso_jax.learned.signature import Signature
 from mso_jax.learned.storage import PathLike
 from mso_jax.search.found import Minima
 from mso_jax.search.minima import cluster_points, polish_minima
@@ -25,8 +26,8 @@ from mso_jax.search.minima import cluster_points, polish_minima
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["weights", "losses"],
-    meta_fields=["family", "architecture", "proximal_weight"],
+    data_fields=["weights", "losses", "signature"],
+    meta_fields=["family", "architecture", "proximal_weight", "factory"],
 )
 @dataclasses.dataclass(frozen=True, repr=False)
 class ProxOperator:
@@ -38,13 +39,17 @@ class ProxOperator:
         proximal_weight: lam in `argmin_y f(y) + lam |y - x|^2 / 2`.
         weights: The network's `nnx.State`.
         losses: The training loss at each step.
+        factory: The `network=` that it was trained with.
+        signature: For a family with no name, a few of its values, by which `load_prox` knows it.
     """
 
     family: Family
     architecture: Architecture
-    proximal_weight: float
+    proximal_weight: float | None
     weights: Any
     losses: Any
+    factory: NetworkFactory | None = None
+    signature: Signature | None = None
 
     def __repr__(self) -> str:
         sizes = f"{trees.size(self.weights)} weights, {len(self.losses)} steps"
@@ -52,7 +57,7 @@ class ProxOperator:
 
     @property
     def model(self) -> Model:
-        return Model(self.family, self.architecture, self.weights)
+        return Model(self.family, self.architecture, self.factory, self.weights)
 
     def network(self) -> ProxNetwork:
         return self.model.network()
@@ -113,12 +118,18 @@ class ProxOperator:
             "domain": _domain_kinds(self.family),
             "architecture": self.architecture._asdict(),
             "proximal_weight": self.proximal_weight,
+            "task_layout": self.signature and self.signature.layout,
         }
 
     def tensors(self) -> dict[str, np.ndarray]:
         bounds = np.stack([self.family.space.center, self.family.space.extent])
         weights = storage.named("network", nnx.to_pure_dict(self.weights))
-        return {**weights, "losses": np.asarray(self.losses), "bounds": bounds}
+        return {
+            **weights,
+            **storage.named("signature", self.signature),
+            "losses": np.asarray(self.losses),
+            "bounds": bounds,
+        }
 
     def save(self, path: PathLike) -> None:
         """Writes the operator to one file, atomically."""
@@ -127,9 +138,7 @@ class ProxOperator:
 
 def _is_whole(family: Family, task: Tree) -> bool:
     """Whether `task` is shaped like a sampled one, as when `observe` changes values but no shape."""
-    if family.sample_task is None:
-        return False
-    return trees.describe(jax.eval_shape(family.sample_task, jax.random.key(0))) == trees.describe(task)
+    return family.sample_task is not None and trees.describe(family.task_form()) == trees.describe(task)
 
 
 _sample = jax.jit(domains.sample, static_argnums=2)
@@ -139,35 +148,61 @@ def _domain_kinds(family: Family) -> list[str]:
     return [f"{type(part).__name__}{list(part.shape)}" for part in domains.parts(family.domain) if part is not None]
 
 
-def from_file(path: PathLike, header: dict[str, Any], tensors: dict[str, np.ndarray], family: Family) -> ProxOperator:
-    """The operator in a file that has been read, checked against `family`."""
-    saved = header["architecture"]
-    architecture = Architecture(**{**saved, "task_shapes": tuple(map(tuple, saved["task_shapes"]))})
-    mismatch = f"{path} was trained for another family"
+def _saved_signature(header: dict[str, Any], tensors: dict[str, np.ndarray]) -> Signature | None:
+    if header.get("task_layout") is None:
+        return None
+    count = sum(name.startswith("signature/leaves/") for name in tensors)
+    leaves = [tensors[f"signature/leaves/{number}"] for number in range(count)]
+    points, values, observed = (tensors[f"signature/{name}"] for name in ("points", "values", "observed"))
+    return Signature(leaves, points, values, observed, header["task_layout"])
+
+
+def _difference(family: Family, header: dict[str, Any], tensors: dict[str, np.ndarray]) -> str | None:
+    """How the family in a file differs from this one, if it does."""
     if header["family"] != family.name:
-        raise ValueError(f"{mismatch}: {header['family']!r}, not {family.name!r}")
+        return f"{header['family']!r}, not {family.name!r}"
     settings = json.loads(json.dumps(dict(family.settings)))
     for name in sorted({*settings, *header["settings"]}):
         if header["settings"].get(name) != settings.get(name):
-            raise ValueError(f"{mismatch}: its {name} is {header['settings'].get(name)}, not {settings.get(name)}")
+            return f"its {name} is {header['settings'].get(name)}, not {settings.get(name)}"
     if header["domain"] != _domain_kinds(family):
-        raise ValueError(f"{mismatch}: its domain is {header['domain']}, not {_domain_kinds(family)}")
+        return f"its domain is {header['domain']}, not {_domain_kinds(family)}"
     if np.any(np.abs(tensors["bounds"] - [family.space.center, family.space.extent]) > 1e-5 * family.space.extent):
-        raise ValueError(f"{mismatch}: its domain has other bounds than {family.domain}")
+        return f"its domain has other bounds than {family.domain}"
     if family.sample_task is not None and family.encoder is None:
-        example = jax.eval_shape(lambda key: family.observed(family.sample_task(key)), jax.random.key(0))  # type: ignore[misc]
-        if tuple(leaf.shape for leaf in jax.tree.leaves(example)) != architecture.task_shapes:
-            raise ValueError(f"{mismatch}: its tasks have shapes {saved['task_shapes']}, not {trees.describe(example)}")
-    shapes = skeleton(family, architecture)[1]
+        shapes = header["architecture"]["task_shapes"]
+        example = jax.eval_shape(lambda task: family.observed(task), family.task_form())
+        if [list(leaf.shape) for leaf in jax.tree.leaves(example)] != shapes:
+            return f"its tasks have shapes {shapes}, not {trees.describe(example)}"
+    signature = _saved_signature(header, tensors)
+    return None if signature is None else signature.difference(family)
+
+
+def from_file(
+    path: PathLike,
+    header: dict[str, Any],
+    tensors: dict[str, np.ndarray],
+    family: Family,
+    factory: NetworkFactory | None = None,
+) -> ProxOperator:
+    """The operator in a file that has been read, checked against `family`."""
+    if difference := _difference(family, header, tensors):
+        raise ValueError(f"{path} was trained for another family: {difference}")
+    saved = header["architecture"]
+    architecture = Architecture(**{**saved, "task_shapes": tuple(map(tuple, saved["task_shapes"]))})
+    if (architecture.width == 0) == (factory is None):
+        raise ValueError(f"{path} was trained {'with' if factory is None else 'without'} network=; pass the same")
+    shapes = skeleton(family, architecture, factory)[1]
     arrays = storage.restore("network", nnx.to_pure_dict(shapes), tensors, path)
     weights = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(arrays))
-    return ProxOperator(family, architecture, header["proximal_weight"], weights, jnp.asarray(tensors["losses"]))
+    losses, signature = jnp.asarray(tensors["losses"]), _saved_signature(header, tensors)
+    return ProxOperator(family, architecture, header["proximal_weight"], weights, losses, factory, signature)
 
 
-def load_prox(path: PathLike, family: Family) -> ProxOperator:
-    """Opens a saved operator or a training checkpoint. The file holds no code, so pass its family.
+def load_prox(path: PathLike, family: Family, *, network: NetworkFactory | None = None) -> ProxOperator:
+    """Opens a saved operator or a training checkpoint. The file holds no code, so pass its family and any `network`.
 
     Raises:
         ValueError: If the file is damaged, was made for another family, or has a newer format.
     """
-    return from_file(path, *storage.read(path), family)
+    return from_file(path, *storage.read(path), family, network)

@@ -15,6 +15,7 @@ from mso_jax.engine.rows import in_groups, in_turns_under_vmap, map_blocks, mesh
 from mso_jax.learned.network import Model
 
 _WORK_PER_THREAD = 2**23
+_USUAL_WIDTH = 64  # assumed of a user's own network
 
 
 class Rollout(NamedTuple):
@@ -26,7 +27,7 @@ class Rollout(NamedTuple):
 
 
 def _rollout(model: Model, x0: Tree, task: Tree, share: Any, job: Rollout) -> Tree:
-    family, space, row_bytes = model.family, model.family.space, 4 * 4 * model.architecture.width
+    family, space, row_bytes = model.family, model.family.space, 4 * 4 * (model.architecture.width or _USUAL_WIDTH)
 
     def from_starts(shared: tuple[Model, Tree], starts: jax.Array) -> jax.Array:
         network = shared[0].network()

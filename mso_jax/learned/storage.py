@@ -27,9 +27,14 @@ def _name(prefix: str, path: Any) -> str:
     return f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
 
 
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def named(prefix: str, tree: Tree) -> dict[str, np.ndarray]:
     """A tree's leaves, by path."""
-    return {_name(prefix, path): np.asarray(leaf, order="C") for path, leaf in jax.tree.leaves_with_path(tree)}
+    plain = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+    return {_name(prefix, path): np.asarray(leaf, order="C") for path, leaf in jax.tree.leaves_with_path(plain)}
 
 
 def restore(prefix: str, like: Tree, tensors: Mapping[str, np.ndarray], source: PathLike) -> Tree:
@@ -37,6 +42,8 @@ def restore(prefix: str, like: Tree, tensors: Mapping[str, np.ndarray], source: 
 
     def leaf(path: Any, expected: Any) -> jax.Array:
         name = _name(prefix, path)
+        if name in tensors and _is_key(expected):
+            return jax.random.wrap_key_data(jax.device_put(tensors[name]))
         if name not in tensors or tensors[name].shape != expected.shape:
             raise ValueError(f"{source} was saved for another network: it has no {name} of shape {expected.shape}")
         return jax.device_put(tensors[name].astype(expected.dtype))

@@ -15,7 +15,7 @@ import mso_jax as mso
 from mso_jax import engine
 from mso_jax.apps import cuts, sparse, symmetry
 from mso_jax.engine import cpu, plan
-from mso_jax.learned import training, update
+from mso_jax.learned import rollout, trainer, update
 from tests.helpers import METHODS, assert_portable, build
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -115,10 +115,10 @@ def test_search_loops_lower_for_accelerators(name, key, monkeypatch):
 
 
 def test_training_and_rollout_lower_for_accelerators(key, monkeypatch):
-    action = lambda: mso.train_prox(mso.problems.conic(), key, progress=False, blocks=1, rollout_steps=1)
-    recipe, mesh, state, pool, _, stop = first_call(monkeypatch, training, "train_until", action)
-    assert_portable(lambda state: update.train_until(recipe, mesh, state, pool, key, stop).prox.losses, state)
-    assert_portable(lambda x: state.prox.rollout(x, jnp.ones(6)), jnp.ones((5, 2)))
+    action = lambda: mso.train_prox(mso.problems.conic(), key, 0.2, progress=False, blocks=1, rollout_steps=1)
+    recipe, mesh, state, course, pool, _, stop = first_call(monkeypatch, trainer, "train_until", action)
+    assert_portable(lambda state: update.train_until(recipe, mesh, state, course, pool, key, stop).losses, state)
+    assert_portable(lambda x: rollout.roll_out(state.model, x, jnp.ones(6), rollout.Rollout(5)), jnp.ones((5, 2)))
     task = {"points": jnp.ones((256, 3)), "field": jnp.ones((48,) * 3), "moments": jnp.ones(3)}
     planes = {"normal": jnp.ones((5, 3)), "offset": jnp.ones(5)}
     assert_portable(lambda task: symmetry.family.shipped_operator().rollout(planes, task), task)

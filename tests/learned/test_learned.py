@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import time
@@ -12,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import mso_jax as mso
-from mso_jax.learned import storage, tasks, training
+from mso_jax.learned import storage, tasks, trainer
 from mso_jax.problems.conics import conic_test_tasks
 
 SMALL = {"width": 32, "blocks": 2, "batch_tasks": 32, "rollout_steps": 2, "progress": False}
@@ -192,7 +194,7 @@ def test_bad_files_say_what_is_wrong(prox, tmp_path):
 def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "POOL_BYTES", 256)
     options = {**TINY, "tasks": np.linspace(0.7, 1.5, 100).tolist() if streamed else None}
-    unbroken, real = mso.train_prox(WELLS, key, **options), training.train_until
+    unbroken, real = mso.train_prox(WELLS, key, **options), trainer.train_until
 
     def interrupted(recipe, mesh, state, *rest):
         if state.step > 3:
@@ -200,7 +202,7 @@ def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch
         return real(recipe, mesh, state, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "train_until", interrupted)
+        patch.setattr(trainer, "train_until", interrupted)
         mso.train_prox(WELLS, key, checkpoint=tmp_path / "run", **options)
     assert 3 < len(mso.load_prox(tmp_path / "run", WELLS).losses) < 30
     with pytest.raises(ValueError, match="key differs"):
@@ -248,13 +250,89 @@ def test_a_file_of_format_1_still_opens():
     assert len(prox.losses) == 600
 
 
+def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path):
+    """Never regenerate these files. That version wrote them, and gave these rollouts."""
+    folder, family, x = pathlib.Path(__file__).parent, dataclasses.replace(WELLS, name=None), [-1.9, -0.4, 0.5, 1.8]
+    finished, unfinished = (
+        [-1.6992104, -1.2987032, -0.0221289, 1.3633833],
+        [-1.8427836, -1.3152159, 0.0483866, 1.4407061],
+    )
+    np.testing.assert_allclose(mso.load_prox(folder / "model_0.1.0.mso", family).rollout(x, 1.2), finished, atol=1e-4)
+    path = shutil.copy(folder / "checkpoint_0.1.0.mso", tmp_path)
+    np.testing.assert_allclose(mso.load_prox(path, family).rollout(x, 1.2), unfinished, atol=1e-4)
+    np.testing.assert_allclose(
+        mso.train_prox(family, key, checkpoint=path, **TINY).rollout(x, 1.2), finished, atol=0.01
+    )
+
+
+def test_an_unnamed_family_is_known_by_its_values_and_is_never_stale(key, tmp_path):
+    shift, scale = np.zeros(1), {"task": 1.0}
+    objective = lambda x, task: jnp.sum((x - shift - task["at"]) ** 2)
+    family = mso.Family(objective, mso.Box([-3], [3]), lambda key: {"at": scale["task"] * jax.random.uniform(key)})
+    train = lambda: mso.train_prox(family, key, 0.1, stiff_start=False, **{**TINY, "steps": 200})
+    (first := train()).save(path := tmp_path / "model")
+    chex.assert_trees_all_equal(mso.load_prox(path, family), first)
+    assert mso.load_prox(path, dataclasses.replace(family, sample_task=None)).architecture == first.architecture
+    np.testing.assert_allclose(first.find_minima({"at": 0.5}, key).points, [[0.5]], atol=1e-5)
+    for other in ({"observe": lambda task: -task["at"]}, {"objective": lambda x, task: task[0] * x[0]}):
+        with pytest.raises(ValueError, match="another family"):
+            mso.load_prox(path, dataclasses.replace(family, **other))
+
+    shift[0], scale["task"] = 1.5, -3.0
+    with pytest.raises(ValueError, match="another family: its objective has other values"):
+        mso.load_prox(path, family)
+    np.testing.assert_allclose(first.find_minima({"at": 0.5}, key).points, [[2]], atol=1e-5)
+    np.testing.assert_allclose(train().rollout([[0.0]], {"at": -2.5}), [[-1]], atol=0.1)
+
+
+class Encoder(nnx.Module):
+    def __init__(self, layer, rngs):
+        self.linear, self.layer = nnx.Linear(1, 4, rngs=rngs), layer(rngs)
+
+    def __call__(self, task):
+        return self.layer(self.linear(task.reshape(1, 1)))[0], task
+
+
+@pytest.mark.parametrize("layer", [lambda rngs: nnx.Dropout(0.1, rngs=rngs), lambda rngs: nnx.BatchNorm(4, rngs=rngs)])
+def test_an_encoder_that_changes_its_state_is_refused_before_training(layer, key):
+    with pytest.raises(ValueError, match=r"encoder changes its own state.*\.eval\(\)"):
+        mso.train_prox(dataclasses.replace(WELLS, encoder=lambda rngs: Encoder(layer, rngs)), key, **TINY)
+
+
+def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
+    def encoder(rngs):
+        module = Encoder(lambda rngs: nnx.Sequential(nnx.Dropout(0.1, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)), rngs)
+        module.eval()
+        return module
+
+    class Network(nnx.Module):
+        def __init__(self, point_size, task_size, step_size, rngs):
+            self.linear = nnx.Linear(point_size + task_size, step_size, rngs=rngs)
+
+        def __call__(self, point, task):
+            return self.linear(jnp.concatenate([point, task]))
+
+    family = dataclasses.replace(WELLS, objective=lambda x, task: (x - task) ** 2 / 2, encoder=encoder)
+    options = {**TINY, "steps": 600, "learning_rate": 0.1, "stiff_start": False, "network": Network}
+    mso.train_prox(family, key, 1.0, checkpoint=tmp_path / "run", **options)
+    loaded = mso.load_prox(tmp_path / "run", family, network=Network)
+    np.testing.assert_allclose(loaded.rollout([-1.0, 2.0], 1.0, steps=1), [0, 1.5], atol=0.02)
+    with pytest.raises(ValueError, match="trained with network="):
+        mso.load_prox(tmp_path / "run", family)
+
+
+def test_no_progress_bar_in_a_log(key, capfd):
+    mso.train_prox(WELLS, key, **{**TINY, "progress": True})
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
     path, options = tmp_path / "run", {**TINY, "steps": 3000}
     script = f"""
 import jax, mso_jax as mso
-from mso_jax.learned import training
+from mso_jax.learned import trainer
 from tests.learned.test_learned import WELLS
-training._CHECKPOINT_SECONDS = training._CHUNK_SECONDS = 0  # it spends most of its time saving
+trainer._CHECKPOINT_SECONDS = trainer._CHUNK_SECONDS = 0  # it spends most of its time saving
 mso.train_prox(WELLS, jax.random.key(0), checkpoint={str(path)!r}, **{options})"""
     with subprocess.Popen([sys.executable, "-c", script], cwd=pathlib.Path(__file__).parents[2]) as child:
         while child.poll() is None and not (path.exists() and any(tmp_path.glob(".*.partial"))):

@@ -1,0 +1,100 @@
+"""Ways of training. A lesson says where starts lie, and how hard and which way each output is pulled."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mso_jax._core.functions import BoundFunction
+from mso_jax._core.trees import Tree
+from mso_jax.learned.family import Family
+from mso_jax.learned.losses import PointLoss
+from mso_jax.search.space import Space
+
+_NEARER = 0.7  # in squared distance
+_PULL_LIMIT = 0.05  # of weight x half the domain's side
+_FADE = 1 / 3  # the share of training over which the first weight fades
+
+
+class Lesson:
+    """All that differs between ways of training."""
+
+    def starts(self, space: Space, key: jax.Array, tasks: Tree, shape: tuple[int, int]) -> jax.Array:
+        """Flat points for a batch of tasks, so many for each."""
+        return space.sample(key, *shape)
+
+    def teach(
+        self, space: Space, x: jax.Array, output: jax.Array, task: Tree, first: bool, done: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The loss at each of one task's points, and the gradient to follow with respect to each output.
+
+        `first` marks the first step of a rollout, and `done` is the share of training that has passed.
+        """
+        raise NotImplementedError
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["measure"], meta_fields=["weight", "first_weight"])
+@dataclasses.dataclass(frozen=True)
+class Descend(Lesson):
+    """Follows the gradient of a point loss, with its strength capped.
+
+    Each point has its own minimiser, so the cap moves no optimum, and it keeps the steep parts of the objective
+    from drowning out the rest.
+    """
+
+    measure: BoundFunction  # `(output, start, task)` to the loss and its gradient
+    weight: float
+    first_weight: float
+
+    @staticmethod
+    def on(loss: PointLoss, first_weight: float, family: Family, task: Tree) -> "Descend":
+        """The lesson for a family whose tasks have the form of `task`, with its objective as it is now."""
+        point = family.space.center
+        measure = jax.value_and_grad(functools.partial(loss, family))
+        bound = BoundFunction.of(lambda given: measure(*given), (), "objective", (point, point, task))
+        return (Descend if family.observe is None else Guess)(bound, loss.weight, first_weight)
+
+    def teach(
+        self, space: Space, x: jax.Array, output: jax.Array, task: Tree, first: bool, done: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        loss, pull = jax.vmap(lambda y, start: self.measure((y, start, task)))(output, x)
+        # Short steps follow the gradient flow, so each start learns its own basin. With long steps from the
+        # outset, the network sends whole basins to a neighbouring minimum and never gets them back.
+        weight = jnp.float32(self.weight * (self.first_weight / self.weight) ** jnp.maximum(1 - done / _FADE, 0))
+        pull += (weight - self.weight) * (output - x)
+        if first and self.first_weight > self.weight:
+            pull = self._back_to_own_basin(x, output, loss, pull, weight)
+        side = float(space.extent.mean())
+        return loss, pull / (self._strength(pull, weight, side) * side)
+
+    def _strength(self, pull: jax.Array, weight: jax.Array, side: float) -> Any:
+        return jnp.hypot(_PULL_LIMIT * weight * side / 2, jnp.linalg.norm(pull, axis=-1, keepdims=True))
+
+    def _back_to_own_basin(
+        self, x: jax.Array, output: jax.Array, loss: jax.Array, pull: jax.Array, weight: jax.Array
+    ) -> jax.Array:
+        """Pulls a start towards another start's output, if that is nearer and has a lower proximal loss.
+
+        A gradient never leads out of a wrong basin, so without this the borders between basins drift until one is gone.
+        """
+        squares = jnp.sum((x[:, None] - output[None]) ** 2, axis=-1)
+        own = jnp.diag(squares)
+        nearer = (squares < _NEARER * own[:, None]) & jnp.isfinite(loss)[None]
+        losses = jnp.where(nearer, loss[None] + self.weight / 2 * (squares - own[None]), jnp.inf)
+        strayed = losses.min(axis=1) < loss
+        return jnp.where(strayed[:, None], weight * (output - output[losses.argmin(axis=1)]), pull)
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["measure"], meta_fields=["weight", "first_weight"])
+class Guess(Descend):
+    """For a task that is partly hidden, where the best output is a compromise that depends on every pull's size."""
+
+    def _strength(self, pull: jax.Array, weight: jax.Array, side: float) -> Any:
+        return self.weight * side
+
+    def _back_to_own_basin(
+        self, x: jax.Array, output: jax.Array, loss: jax.Array, pull: jax.Array, weight: jax.Array
+    ) -> jax.Array:
+        return pull
