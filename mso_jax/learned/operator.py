@@ -20,8 +20,9 @@ from mso_jax.learned.network import Architecture, Model, NetworkFactory, ProxNet
 from mso_jax.learned.rollout import Rollout, roll_out
 from mso_jax.learned.signature import Signature
 from mso_jax.learned.storage import PathLike
+from mso_jax.search.clusters import cluster_points
 from mso_jax.search.found import Minima
-from mso_jax.search.minima import cluster_points, polish_minima
+from mso_jax.search.minima import polish_minima
 
 
 @functools.partial(

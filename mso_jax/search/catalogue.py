@@ -1,176 +1,195 @@
-"""The verified, distinct solutions that a search has found so far."""
+"""The verified, distinct solutions that a search on the host has found so far.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+The end of a run passes through these stages, and stops at the first that settles it:
 
-import jax
+    within the reach of a known solution    a hit
+    regular, by its derivatives             a new solution
+    regular after a restart in its units    a new solution
+    otherwise                               decided by `scrutinise`, or counted as unresolved
+"""
+
 import numpy as np
 
-from mso_jax._core import trees
-from mso_jax._core.functions import BoundFunction
-from mso_jax._core.trees import Tree
-from mso_jax.engine.compiling import tuned_jit
-from mso_jax.search.local.base import Outcome, Runner, in_batches
-from mso_jax.search.merging import merge, nearest_within
-from mso_jax.search.space import Space
+from mso_jax.search.entries import Entries, Kind, is_spread, rounding_of
+from mso_jax.search.local.base import OWN_STRIDE, Outcome, Start
+from mso_jax.search.merging import distinct_rows, pairs_within
+from mso_jax.search.regularity import most_evals
+from mso_jax.search.scrutiny import look_cost, scrutinise
+from mso_jax.search.workbench import Workbench
 
-SPACING = 0.02
-"""Between the points that stand for a continuum, in units of the domain's extent."""
-
-_WIDEST_PERTURBATION = 0.03
-_PERTURBED_AT_ONCE = 80
-
-Embedding = Callable[[Tree], jax.Array]
-
-
-@tuned_jit
-def _embedded(space: Space, embed: BoundFunction, points: jax.Array) -> jax.Array:
-    return jax.vmap(lambda x: embed(space.unflatten(x)).ravel())(points)
-
-
-def coordinates_for(space: Space, embed: Embedding | None) -> Callable[[np.ndarray], np.ndarray]:
-    """Maps flat points to coordinates in which the domain has size 1 and equal solutions coincide."""
-    if embed is None:
-        return lambda points: (points.astype(float) - space.center) / space.extent
-
-    bound = BoundFunction.of(embed, (), "embed", space.example)
-
-    def raw(points: np.ndarray) -> np.ndarray:
-        return in_batches(lambda rows: _embedded(space, bound, rows), 256, np.vstack([points, space.center]))[:-1]
-
-    spread = np.ptp(raw(np.asarray(jax.jit(Space.sample, static_argnums=2)(space, jax.random.key(0), 256))), axis=0)
-    return lambda points: raw(points).astype(float) / spread.max()
-
-
-class Entries(NamedTuple):
-    points: np.ndarray
-    coordinates: np.ndarray
-    values: np.ndarray
-    hits: np.ndarray
-    reach: np.ndarray  # within which another point is the same solution
-    isolated: np.ndarray
-    flat: np.ndarray  # whether nothing changes around it at all
-
-    def take(self, which: Any) -> "Entries":
-        return Entries(*(column[which] for column in self))
-
-    def plus(self, other: "Entries") -> "Entries":
-        return Entries(*map(np.concatenate, zip(self, other)))
-
-    def merged(self, radius: float) -> "Entries":
-        """The best of each group of near points, with the group's hits."""
-        ranked = self.take(np.argsort(self.values, kind="stable"))
-        kept, group = merge(ranked.coordinates, radius)
-        return ranked.take(kept)._replace(
-            hits=np.bincount(group, ranked.hits, len(kept)), reach=np.full(len(kept), radius)
-        )
+_RESTARTS = 3
+_SCRUTINISED_AT_ONCE = 80
+_CONTINUUM_PASSES = 4  # in a round: a continuum never runs out of points
 
 
 class Catalogue:
-    def __init__(self, runner: Runner, random: np.random.Generator, embed: Embedding | None = None) -> None:
-        space = runner.space
-        self._runner, self._random, self._epsilon = runner, random, trees.epsilon(space.extent)
-        self.coordinates = coordinates_for(space, embed)
-        rounding = 8 * self._epsilon * np.max(np.abs(space.center) / space.extent)
-        self.radius = float(max(1e-4 if self._epsilon > 1e-10 else 1e-6, rounding))
-        self.known = self._entries(np.zeros((0, space.size), space.extent.dtype), np.zeros(0, space.extent.dtype))
-
-    def _entries(self, points: np.ndarray, values: np.ndarray) -> Entries:
-        ones = np.ones(len(points))
-        return Entries(points, self.coordinates(points), values, ones, self.radius * ones, ones > 0, ones < 0)
+    def __init__(self, bench: Workbench, random: np.random.Generator) -> None:
+        self._bench, self._random = bench, random
+        self.known = self._doubtful(Outcome.of_none(np.zeros((0, bench.space.size), bench.space.dtype)))
+        self._false_levels = self.known  # where points that seemed at rest turned out to lie on a slope
+        self.unresolved = 0  # starts that may have been on their way to another solution
+        self.lowest = np.inf  # value that any run has reached
 
     def listed(self) -> Entries:
-        """The solutions, best first. A plateau may be a slope that underflows, so it counts only if lowest."""
+        """The solutions, best first."""
         known = self.known.take(np.argsort(self.known.values, kind="stable"))
-        return known.take(~known.flat | (known.values == known.values[:1]))
+        suspect = (known.kinds == Kind.CONTINUUM) & _on_levels(known, self._false_levels)
+        return known.take(known._replace(kinds=np.where(suspect, Kind.PLATEAU, known.kinds)).listable())
 
-    def add(self, outcome: Outcome) -> bool:
-        """Takes in the ends of local runs, and says whether they held a new solution."""
-        before = self.known
-        found = self._entries(outcome.point[outcome.settled], outcome.value[outcome.settled]).merged(self.radius)
-        found = self._unknown(found, self.known.isolated)
-        regular = self._runner.are_regular(found.points, self.radius)
-        self.known = self.known.plus(found.take(regular))
-        doubtful, spread = found.take(~regular), -1
-        for _ in range(4):  # further passes only while they fill in a continuum
-            if not len(doubtful.values) or spread == (spread := np.sum(~self.known.isolated)):
+    def covers(self, points: np.ndarray) -> np.ndarray:
+        """Which points are known solutions already."""
+        inside = pairs_within(self.known.coordinates, self.known.reach, self._bench.place(points, 0 * points)[0])[1]
+        return np.bincount(inside, minlength=len(points)) > 0
+
+    def add(self, ends: Outcome, allowance: float) -> bool:
+        """Takes in the ends of runs, and says whether they changed the list. Restarts may spend `allowance`."""
+        before, pending = self.listed(), self._doubtful(ends)
+        self.lowest = min(self.lowest, pending.values.min(initial=np.inf))
+        pending, scale = self._sift(pending, trusting=False)
+        for _ in range(_RESTARTS if self._bench.method.minimises else 0):
+            pending, scale, falling = self._restart(pending, scale, allowance / _RESTARTS)
+            if not falling:
                 break
-            doubtful = self._unknown(doubtful, np.ones(len(self.known.values), bool))
-            self._perturb_and_descend(doubtful)
-        new = self.known.take(slice(len(before.values), None))
-        # A continuum never runs out of points, so one is new only at a new level.
-        levels = before.values[~before.isolated]
-        scale = np.abs(outcome.start_value[outcome.settled] - outcome.value[outcome.settled])
-        gap = self._epsilon**0.5 * (np.median(scale) if len(new.values) and len(levels) else 0)
-        return bool(new.isolated.any() or any(np.abs(levels - value).min(initial=np.inf) > gap for value in new.values))
+        self._scrutinise(pending, allowance)
+        return _differs(before, self.listed())
 
-    def _unknown(self, found: Entries, among: np.ndarray) -> Entries:
-        """Those of `found` that no chosen known solution covers; the rest count as hits."""
-        chosen = np.flatnonzero(among)
-        match = nearest_within(found.coordinates, self.known.coordinates[chosen], self.known.reach[chosen])
-        np.add.at(self.known.hits, chosen[match[match >= 0]], found.hits[match >= 0])
-        return found.take(match < 0)
-
-    def _perturb_and_descend(self, doubtful: Entries) -> None:
-        """Decides on points that derivatives could not, by ever wider perturbations.
-
-        If all runs come back, the point is an isolated solution. If one ends lower elsewhere, it is none.
-        If they stay apart at its level even from the widest, it lies on a continuum.
-        """
-        radius = 3 * self.radius
-        while len(doubtful.values):
-            doubtful = doubtful.merged(radius / 3)
-            directions = self._directions()
-            # The best half go first; chance picks the rest, so that a continuum cannot crowd others out.
-            order = np.arange(len(doubtful.values))
-            self._random.shuffle(order[_PERTURBED_AT_ONCE // 2 :])
-            affordable = self._runner.affordable(_PERTURBED_AT_ONCE * len(directions))[0] // len(directions)
-            doubtful = doubtful.take(np.sort(order[:affordable]))
-            if not len(doubtful.values):
-                return
-            doubtful, returned, escaped = self._perturb(doubtful, radius, directions)
-            self._admit(doubtful.take(returned), radius / 3, isolated=True)
-            doubtful = doubtful.take(~returned & ~escaped)
-            if radius >= 0.99 * _WIDEST_PERTURBATION:
-                return self._admit(doubtful, SPACING, isolated=False)
-            radius = min(10 * radius, _WIDEST_PERTURBATION)
-
-    def _directions(self) -> np.ndarray:
-        """Opposite pairs of orthogonal directions, about 1 long in each coordinate."""
-        size = self._runner.space.size
-        axes = np.linalg.qr(self._random.normal(size=(size, min(size, 6))))[0].T * size**0.5
-        return np.concatenate([axes, -axes])
-
-    def _perturb(
-        self, doubtful: Entries, radius: float, directions: np.ndarray
-    ) -> tuple[Entries, np.ndarray, np.ndarray]:
-        """The points, moved to a lower end if one is close; which ones all runs returned to; which one fled."""
-        count, space = len(doubtful.values), self._runner.space
-        starts = doubtful.points[:, None] + radius * directions * space.extent
-        outcome = self._runner.run(starts.reshape(-1, space.size), radius / 2)
-        ends = self.coordinates(outcome.point).reshape(count, len(directions), -1)
-        points, values, start_values, settled, _ = (x.reshape(count, len(directions), *x.shape[1:]) for x in outcome)
-        level = doubtful.values[:, None]
-        rise = np.nan_to_num(np.abs(start_values - level), posinf=0).max(axis=1, keepdims=True)
-        noise = 16 * self._epsilon * np.abs(level) + 1e-3 * rise
-        distance = np.linalg.norm(ends - doubtful.coordinates[:, None], axis=2)
-        # On the edge of a region where f is undefined, nothing shows that it is a minimum.
-        undefined = ~np.isfinite(start_values).all(axis=1)
-
-        close = np.where(settled & (distance < radius / 4) & (values < level), values, np.inf)
-        best = np.arange(count), close.argmin(axis=1)
-        improved = np.isfinite(close[best])
-        polished = self._entries(
-            np.where(improved[:, None], points[best], doubtful.points),
-            np.where(improved, values[best], doubtful.values),
+    def _doubtful(self, ends: Outcome, hits: np.ndarray | None = None) -> Entries:
+        reached, space = np.isfinite(ends.value) & np.isfinite(ends.point).all(axis=1), self._bench.space
+        points, values = ends.point[reached], ends.value[reached]
+        hits, kinds = np.ones(len(values)) if hits is None else hits[reached], np.full(len(values), Kind.DOUBTFUL)
+        return Entries(
+            points,
+            *self._bench.place(points, space.tolerance * space.span(points)),
+            values,
+            rounding_of(values),
+            hits,
+            kinds,
         )
-        flat = rise[:, 0] <= 4 * self._epsilon * np.abs(doubtful.values)
-        returned = np.all(~settled | (distance < radius / 4), axis=1) & settled.any(axis=1)
-        escaped = undefined | np.any((values < level - noise) & (distance >= radius / 4), axis=1)
-        return polished._replace(hits=doubtful.hits, flat=flat & ~returned), returned & ~escaped, escaped
 
-    def _admit(self, entries: Entries, reach: float, isolated: bool) -> None:
-        entries = entries.merged(reach)
-        wide = np.maximum(self.known.reach, reach)
-        entries = entries.take(nearest_within(entries.coordinates, self.known.coordinates, wide) < 0)
-        self.known = self.known.plus(entries._replace(isolated=np.full(len(entries.values), isolated)))
+    def _unknown(self, found: Entries, spread_too: bool) -> np.ndarray:
+        """Which of `found` no known solution accounts for; the rest count as hits."""
+        known = self.known
+        entry, point = pairs_within(known.coordinates, known.reach, found.coordinates)
+        same = (found.values[point] >= known.values[entry] - known.noise[entry]) & (
+            spread_too | ~is_spread(known.kinds[entry])
+        )
+        owner = np.full(len(found.values), -1)
+        owner[point[same]] = entry[same]
+        np.add.at(known.hits, owner[owner >= 0], found.hits[owner >= 0])
+        return owner < 0
+
+    def _sift(self, found: Entries, trusting: bool) -> tuple[Entries, np.ndarray]:
+        """Admits the regular points. Returns the doubtful ones, best first, and units in which to restart them."""
+        bench, doubtful, scales = self._bench, found.take(slice(0)), [found.points[:0]]
+        found = found.take(np.argsort(found.values, kind="stable"))
+        while len((found := found.take(self._unknown(found, spread_too=False))).values):
+            # Copies agree to many digits, so one point in each cell of a fine grid stands for the rest.
+            unit = 0.1 * found.reach.min(axis=0) / bench.space.tolerance + np.finfo(np.float32).tiny
+            first, cell = distinct_rows(np.round(np.arcsinh(found.coordinates / unit) / bench.space.tolerance) + 0.0)
+            first = first[: int(min(len(first), bench.budget.evals_left // most_evals(bench.space.size)))]
+            if not len(first):
+                self.unresolved += int(found.hits.sum())
+                break
+            chosen = found.take(first)
+            verdict = bench.examine(chosen.points, np.ones(len(first), bool))
+            regular = verdict.regular & (verdict.polished | trusting)
+            reach = bench.place(chosen.points[regular], verdict.reach[regular])[1]
+            self._admit(chosen.take(regular)._replace(reach=reach, kinds=np.full(len(reach), Kind.ISOLATED)))
+            open_ = ~regular & ~verdict.refuted
+            doubtful = doubtful.plus(chosen._replace(hits=np.bincount(cell, found.hits)[: len(first)]).take(open_))
+            scales.append(verdict.scale[open_])
+            # A regular point stands only for what its own reach covers, so the rest of its cell goes round again.
+            again = np.append(regular, True)[np.minimum(cell, len(first))]
+            again[first] = False
+            found = found.take(again)
+        left = np.flatnonzero(self._unknown(doubtful, spread_too=True))
+        left = left[np.argsort(doubtful.values[left], kind="stable")]
+        return doubtful.take(left), np.concatenate(scales)[left]
+
+    def _restart(self, pending: Entries, scale: np.ndarray, allowance: float) -> tuple[Entries, np.ndarray, bool]:
+        """Finishes runs that stalled or were cut short. Also says whether any was still falling."""
+        bench = self._bench
+        count, steps = bench.affordable(len(pending.values), allowance)
+        if not count:
+            return pending, scale, False
+        chosen, rest = pending.take(slice(count)), pending.take(slice(count, None))
+        ends = bench.run(Start.at(chosen.points, steps, OWN_STRIDE, scale[:count], fresh=False))
+        self.lowest = min(self.lowest, np.nanmin(ends.value, initial=np.inf))
+        pending, own = self._sift(self._doubtful(ends, chosen.hits), trusting=True)
+        falling = np.mean(~ends.settled | (ends.value < chosen.values - 1e-3 * np.abs(chosen.values))) > 0.05
+        return pending.plus(rest), np.concatenate([own, scale[count:]]), bool(falling)
+
+    def _scrutinise(self, pending: Entries, allowance: float) -> None:
+        bench, size, passes = self._bench, self._bench.space.size, 0
+        limit = bench.budget.evals + allowance
+        least = look_cost(size) + (2 * min(size, bench.pairs) + 1) * bench.evals_per_step * bench.method.usual_steps
+        while len((pending := pending.take(self._unknown(pending, spread_too=True))).values):
+            on_continuum = _on_levels(pending, self.known.take(is_spread(self.known.kinds)))
+            passes += bool(on_continuum.any())
+            if passes > _CONTINUUM_PASSES and len((pending := pending.take(~on_continuum)).values) == 0:
+                break
+            # The best point of all is worth more than its share of the budget.
+            is_record = pending.values.min() < self.known.values.min(initial=np.inf)
+            funds = min(max(limit - bench.budget.evals, 4 * least * is_record), bench.budget.evals_left)
+            count = int(min(_SCRUTINISED_AT_ONCE, max(funds // (4 * least), is_record), len(pending.values)))
+            if not count or funds < look_cost(size) or bench.budget.out_of_time:
+                self.unresolved += int(
+                    pending.hits[~_on_levels(pending, self.known.take(is_spread(self.known.kinds)))].sum()
+                )
+                break
+            # The best half go first; chance picks the rest, so that a continuum cannot crowd others out.
+            order = np.argsort(pending.values, kind="stable")
+            self._random.shuffle(order[(count + 1) // 2 :])
+            chosen, pending = pending.take(order[:count]), pending.take(order[count:])
+            lowest = min(chosen.values.min(), self.known.values.min(initial=np.inf))
+            judged, left_level, _ = scrutinise(bench, chosen, lowest, np.full(count, int(min(funds // count, 2**30))))
+            self.lowest = min(self.lowest, judged.values.min())
+            self._false_levels = self._false_levels.plus(chosen._replace(noise=judged.noise).take(left_level))
+            self._admit(judged.take(judged.kinds >= Kind.ISOLATED))
+            failed = judged.take(judged.kinds == Kind.UNRESOLVED)
+            self.unresolved += int(failed.hits[self._unknown(failed, spread_too=True)].sum())
+            if 2 * len(failed.values) > count:  # more of the same would fail too
+                self.unresolved += int(pending.hits.sum())
+                break
+
+    def _admit(self, new: Entries) -> None:
+        """Adds solutions. Where one is within the reach of another of its sort, the better stands for both."""
+        if not len(new.values):
+            return
+        known = self.known
+        touched = np.zeros(len(known.values), bool)
+        touched[pairs_within(known.coordinates, known.reach, new.coordinates)[0]] = True
+        touched[pairs_within(new.coordinates, new.reach, known.coordinates)[1]] = True
+        self.known = known.take(~touched).plus(_merged(known.take(touched).plus(new)))
+
+
+def _merged(entries: Entries) -> Entries:
+    entries = entries.take(np.argsort(entries.values, kind="stable"))
+    pairs = np.sort(pairs_within(entries.coordinates, entries.reach, entries.coordinates), axis=0)
+    pairs = pairs[
+        :, (pairs[0] != pairs[1]) & (is_spread(entries.kinds[pairs[0]]) == is_spread(entries.kinds[pairs[1]]))
+    ]
+    kept = np.ones(len(entries.values), bool)
+    for better, worse in pairs[:, np.argsort(pairs[0], kind="stable")].T.tolist():
+        if kept[better] and kept[worse]:
+            kept[worse] = False
+            entries.hits[better] += entries.hits[worse]
+            if entries.kinds[better] == entries.kinds[worse] == Kind.ISOLATED:
+                entries.reach[better] = np.maximum(entries.reach[better], entries.reach[worse])
+    return entries.take(kept)
+
+
+def _on_levels(entries: Entries, levels: Entries) -> np.ndarray:
+    """Which entries have the value of one of `levels`, within the noise of either."""
+    own, theirs = (column[:, None].astype(float) for column in (entries.values, levels.values))
+    found = np.zeros(len(own), bool)
+    found[pairs_within(theirs, levels.noise[:, None], own)[1]] = True
+    found[pairs_within(own, entries.noise[:, None], theirs)[0]] = True
+    return found
+
+
+def _differs(before: Entries, after: Entries) -> bool:
+    """Whether there is a new isolated solution, or another kind at a new level."""
+    others = [listed.take(listed.kinds != Kind.ISOLATED) for listed in (before, after)]
+    gained = len(after.values) - len(others[1].values) > len(before.values) - len(others[0].values)
+    return gained or not _on_levels(others[1], others[0]).all()

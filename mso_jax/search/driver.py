@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 import warnings
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -80,7 +80,7 @@ def starts_per_round(on_a_cpu: int, numbers_per_start: int) -> int:
     )
 
 
-def has_waited(starts: int, last_news: int, patience: float) -> bool:
+def has_waited(starts: Any, last_news: Any, patience: float) -> Any:
     """The stopping rule, for numbers or arrays: as long without news as it took to get the last, or `patience`."""
     return (starts >= 2 * last_news) & (starts - last_news >= patience)
 

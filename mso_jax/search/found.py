@@ -22,6 +22,7 @@ class Ending(enum.IntEnum):
     UNRESOLVED = 4
     EMPTY = 5
     FULL = 6
+    OWN_STARTS = 7
 
 
 _EXPLANATIONS = {
@@ -32,6 +33,7 @@ _EXPLANATIONS = {
     Ending.UNRESOLVED: "some starts stalled, so there may be more; float64 or a tighter domain may help",
     Ending.EMPTY: "no start reached one, which does not show that there is none",
     Ending.FULL: "there are more than size= has room for",
+    Ending.OWN_STARTS: "only the given starts were run, so there may be more",
 }
 
 
@@ -112,6 +114,7 @@ class Found:
 
     def _table(self, rows: int) -> list[str]:
         own = [field.name for field in dataclasses.fields(self)[len(dataclasses.fields(Found)) :]]
+        own = [name for name in own if getattr(self, name) is not None]
         columns = {name: map(_cell, np.asarray(getattr(self, name))[:rows]) for name in (*own, "isolated", "shares")}
         points = np.hstack([np.asarray(leaf)[:rows].reshape(rows, -1) for leaf in jax.tree.leaves(self.points)])
         rest = " ..." if points.shape[1] > _NUMBERS_SHOWN else ""
@@ -128,15 +131,31 @@ def _cell(value: np.generic) -> str:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Minima(Found):
-    """A `Found` with `values`, the objective at each point."""
+    """A `Found` with `values`, the objective at each point, and `at_bound`: whether it lies on the domain's edge."""
 
     values: Any
+    at_bound: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Roots(Found):
+    """A `Found` with `residuals`, the norm of F at each point."""
+
+    residuals: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Equilibria(Found):
-    """A `Found` with `residuals`, as in `solve`, and `is_nash`: whether no player gains by a small move."""
+    """A `Found` with more attributes.
+
+    Attributes:
+        residuals: As in `solve`.
+        is_nash: Whether no player gains by a small move.
+        at_bound: Whether a bound creates the solution, by absorbing a part of F that is not zero.
+    """
 
     residuals: Any
     is_nash: Any
+    at_bound: Any

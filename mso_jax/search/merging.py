@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.spatial import KDTree
 
+_FEW_NUMBERS = 2**18
+
 
 def distinct_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first position of each distinct row, in order, and for every row the number of its kind."""
@@ -33,12 +35,25 @@ def merge(points: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
     return first[kept], group[cell]
 
 
-def nearest_within(points: np.ndarray, known: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """For each point, the position of a known point whose own `reach` covers it, or -1."""
-    match = np.full(len(points), -1)
-    for radius in np.unique(reach)[::-1]:
-        members = np.flatnonzero(reach == radius)
-        distance, nearest = KDTree(known[members], balanced_tree=False).query(points, distance_upper_bound=radius)
-        covered = np.isfinite(distance)
-        match[covered] = members[nearest[covered]]
-    return match
+def pairs_within(centers: np.ndarray, reach: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions (i, j) of every center and point with `|centers[i] - points[j]| <= reach[i]` in each coordinate.
+
+    Boxes differ too much in size for a tree. Instead, sorting along one oblique line leaves few pairs to compare.
+    """
+    if not len(centers) or not len(points):
+        return np.zeros(0, int), np.zeros(0, int)
+    line = np.sqrt(np.arange(2, centers.shape[1] + 2) * np.pi) % 1 + 0.5
+    line /= reach.mean(axis=0, dtype=float) + np.finfo(np.float32).tiny
+    heights, middle, margin = points @ line, centers @ line, reach @ line
+    order = np.argsort(heights)
+    first = np.searchsorted(heights[order], middle - 1.001 * margin, "left")
+    last = np.searchsorted(heights[order], middle + 1.001 * margin, "right")
+    center = np.repeat(np.arange(len(centers)), last - first)
+    point = order[np.arange(len(center)) - np.repeat(np.cumsum(last - first) - last, last - first)]
+    for axis in range(centers.shape[1]):  # one at a time, as the pairs may be many
+        near = np.abs(centers[center, axis] - points[point, axis]) <= reach[center, axis]
+        center, point = center[near], point[near]
+        if len(center) * centers.shape[1] < _FEW_NUMBERS:
+            break
+    near = np.all(np.abs(centers[center] - points[point]) <= reach[center], axis=1)
+    return center[near], point[near]

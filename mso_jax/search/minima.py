@@ -1,5 +1,6 @@
 """All the local minima of a function."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,19 +8,26 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mso_jax._core.functions import BoundFunction
+from mso_jax._core import trees
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.search.catalogue import SPACING, Catalogue, Embedding, Entries, coordinates_for
-from mso_jax.search.driver import Budget
-from mso_jax.search.found import Effort, Ending, Minima
-from mso_jax.search.local.base import Runner
+from mso_jax.search.entries import Embedding
+from mso_jax.search.found import Ending, Minima
+from mso_jax.search.local.base import LocalMethod
 from mso_jax.search.local.descent import Descent
-from mso_jax.search.merging import merge
-from mso_jax.search.multistart import DEFAULT_MAX_EVALS, search
-from mso_jax.search.space import Space, host_generator
+from mso_jax.search.local.gauss_newton import Fit
+from mso_jax.search.objectives import SumOfSquares
+from mso_jax.search.regularity import patterns
+from mso_jax.search.searching import MAX_DENSE, Details, Request, bind, search
+from mso_jax.search.space import Space
 
 Objective = Callable[..., Any]
+
+_NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def find_minima(
@@ -28,71 +36,70 @@ def find_minima(
     key: jax.Array,
     args: tuple[Any, ...] = (),
     *,
-    max_evals: float = DEFAULT_MAX_EVALS,
+    max_evals: float | None = None,
+    size: int | None = None,
+    args_axes: Any = None,
+    starts: Tree = None,
+    explore: bool = True,
+    time_limit: float | None = None,
+    progress: bool | None = None,
     embed: Embedding | None = None,
     mesh: Mesh | None = None,
 ) -> Minima:
-    """The local minima of `f(x, *args)` in a bounded domain, boundary minima included, best first.
+    """The local minima of `f(x, *args)` in a domain, boundary minima included, best first.
 
-    Adds starts until new minima stop appearing or the budget is spent; `complete` says which. Each minimum
-    is polished to the precision of JAX's default float and verified, so no maximum or saddle is listed. A
-    continuum comes back as spread points with `isolated` False. Call it outside `jit`: the number of
-    results is not known in advance.
+    Adds starts until new minima stop appearing or the budget is spent; `complete` says which, and Ctrl-C returns what
+    it has so far. Each minimum is polished to the precision of JAX's default float and verified, so no maximum, saddle
+    or stalled descent is listed. A continuum comes back as spread points with `isolated` False.
 
     Args:
-        f: A scalar function, differentiable almost everywhere. It may be NaN on part of the domain.
-        domain: Where to search. Its structure and shapes are those of x.
+        f: A scalar function, or a `least_squares` or `black_box`. It may be rough, or NaN on part of the domain.
+        domain: Where to search. Its structure and shapes are those of x, and a Box's bounds may be infinite.
         key: A random key.
         args: Further arguments of f. New values of numbers and arrays in it do not recompile.
-        max_evals: The budget; a gradient or a Hessian-vector product counts as one more evaluation.
+        max_evals: The budget for each task; a gradient or a Jacobian-vector product counts as one more evaluation.
+            None is 5,000,000, or less for a costly function, a fit or a black box.
+        size: Fixes the result's shape, as in `jnp.nonzero`: the best `size` minima, then NaN past `count`. Such a
+            search stays on the device, and works under `jit` and `vmap`.
+        args_axes: Which axes of `args` run over tasks, as `in_axes` does in `vmap`. It needs `size`.
+        starts: Points along a leading axis to run before any others; rows with NaN are skipped. With `args_axes`,
+            they may have an axis of tasks in front.
+        explore: False runs only those starts.
+        time_limit: Seconds, compiling included, after which no further round begins.
+        progress: Whether a long search shows a bar. None shows one on a terminal or in a notebook.
         embed: Maps x to a vector on which equivalent minima coincide, so that one of each is listed.
         mesh: Devices to split each round of starts over.
 
-    >>> import jax.numpy as jnp
     >>> from mso_jax import Box
     >>> found = find_minima(jnp.sin, Box(10, 30), jax.random.key(0))
     >>> sorted(round(float(x), 3) for x in found.points)
     [10.996, 17.279, 23.562, 29.845]
     """
-    space = Space.of(domain)
-    descent = Descent(BoundFunction.of(f, args, "f", space.example), space)
-    return _as_minima(space, *search(descent, key, max_evals, embed, mesh))
+    request = Request(domain, key, args, max_evals, size, args_axes, starts, explore, time_limit, progress, mesh, embed)
+    is_fit = isinstance(f, SumOfSquares) and trees.size(Space.of(domain, bounded=False).example) <= MAX_DENSE
+    try:
+        space, function, own_args = bind(request, f.residuals if is_fit else f, "f")  # type: ignore[attr-defined]
+    except _NOT_TRACEABLE as error:
+        raise TypeError(
+            "JAX cannot trace f, as the error above shows. For NumPy or Python code, pass mso.black_box(f)"
+        ) from error
+    listing = search((Fit if is_fit else Descent)(function, space), own_args, request, _describe)
+    return Minima(values=listing.values, **listing.fields(space))
 
 
-def _as_minima(space: Space, found: Entries, effort: Effort) -> Minima:
-    points, shares = space.unflatten(found.points), found.hits / effort.starts
-    return Minima(points=points, values=found.values, isolated=found.isolated, shares=shares, effort=effort)
+def _describe(method: LocalMethod, x: jax.Array) -> Details:
+    """Away from every bound, the constraints treat a direction and its opposite alike."""
+    space, direction = method.space, patterns(1, method.space.size, x.dtype)[0]
+    lopsided = space.tangent(x, direction) + space.tangent(x, -direction)
+    return {"at_bound": trees.largest(lopsided) > trees.epsilon(x) ** 0.5}
 
 
 def polish_minima(
     f: Objective, domain: Domains, points: Tree, key: jax.Array, args: tuple[Any, ...], embed: Embedding | None
 ) -> Minima:
-    """The distinct minima that descent reaches from the given points."""
-    space = Space.of(domain)
-    runner = Runner(Descent(BoundFunction.of(f, args, "f", space.example), space), Budget())
-    catalogue = Catalogue(runner, host_generator(key), embed)
-    starts = np.asarray(runner.space.flatten(points))
-    catalogue.add(runner.run(starts, stride=SPACING / 4))
-    known = catalogue.listed()
-    ending = Ending.COMPLETE if np.all(known.hits[known.isolated] > 1) else Ending.BUDGET
-    return _as_minima(space, known, Effort(len(starts), runner.budget.evals, ending))
-
-
-def cluster_points(domain: Domains, points: Tree, embed: Embedding | None) -> Minima:
-    """One point for each cluster, the largest first, for when the objective is not at hand."""
-    space = Space.of(domain)
-    flat = np.asarray(space.flatten(points))
-    coordinates = coordinates_for(space, embed)(flat)
-    # Clusters form around their densest spots.
-    fine = merge(coordinates, SPACING / 4)[1]
-    order = np.argsort(-np.bincount(fine)[fine], kind="stable")
-    kept, group = merge(coordinates[order], SPACING)
-    shares = np.bincount(group) / len(flat)
-    ranking = np.argsort(-shares, kind="stable")
-    return Minima(
-        points=space.unflatten(flat[order][kept][ranking]),
-        values=np.full(len(kept), np.nan),
-        isolated=np.ones(len(kept), bool),
-        shares=shares[ranking],
-        effort=Effort(len(flat), 0, Ending.COMPLETE if np.bincount(group).min() > 1 else Ending.BUDGET),
+    """The distinct minima that descent reaches from the given points; complete if each was reached twice."""
+    found = find_minima(f, domain, key, args, starts=points, explore=False, embed=embed)
+    twice = len(found) and np.all(found.shares[found.isolated] * found.starts > 1.5)
+    return (
+        dataclasses.replace(found, effort=dataclasses.replace(found.effort, ending=Ending.COMPLETE)) if twice else found
     )

@@ -110,7 +110,7 @@ def test_nowhere_finite_gives_nothing(key):
     ("f", "domain", "names"),
     [
         (lambda x: x, square(1), "f must return a scalar"),
-        (jnp.sin, Box(0, np.inf), "bounded"),
+        (jnp.sin, None, "shape"),
         (jnp.sin, (0, 1), "domain"),
     ],
 )

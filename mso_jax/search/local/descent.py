@@ -21,21 +21,18 @@ import numpy as np
 from jax.sharding import Mesh
 from optax.tree import where
 
-from mso_jax import engine
 from mso_jax._core import trees
 from mso_jax._core.checks import scalar_valued
-from mso_jax._core.functions import BoundFunction, full_precision
-from mso_jax.engine import LaneProgram
+from mso_jax._core.functions import BoundFunction
 from mso_jax.engine.rows import to_host
 from mso_jax.search.local import curvature
-from mso_jax.search.local.base import FRESH_STRIDE, Outcome, Start
+from mso_jax.search.local.base import FRESH_STRIDE, Minimiser, Outcome, Start, run_lanes
 from mso_jax.search.local.curvature import Curvature
 from mso_jax.search.space import Space
 
-_MAX_HESSIAN = 256
 _PATIENCE = 60  # steps with no new least value or slope
 _ENOUGH_FALL, _ENOUGH_FLATTENING = 1e-4, 0.9  # Wolfe's constants, as in Nocedal and Wright
-_LONGEST_STEP = 0.5  # of the domain
+_LONGEST_STEP = 0.5  # of the span
 
 
 class Line(NamedTuple):
@@ -56,7 +53,7 @@ class Record(NamedTuple):
 
 
 class State(NamedTuple):
-    """Gradients are per unit of the domain's extent, and over `unit`, so their scale never matters."""
+    """Gradients are per unit of the start's `scale`, and over `unit`, so the size of f never matters."""
 
     point: jax.Array
     value: jax.Array
@@ -84,65 +81,70 @@ class Trial(NamedTuple):
     slope_before: jax.Array  # along the move, at each of its ends
     slope_after: jax.Array
     finite: jax.Array
+    room: jax.Array  # the span here
+    resolution: jax.Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Descent(LaneProgram):
-    objective: BoundFunction
-    space: Space
-
+class Descent(Minimiser):
     evals_per_step = 2
-    least_rounds = 1
 
     @property
     def max_steps(self) -> int:
         return min(600 + 100 * self.space.size, 10_000)
 
     @property
-    def evals_per_check(self) -> int:
-        return self.space.size + 6
+    def usual_steps(self) -> int:
+        return min(60 + 8 * self.space.size, 1000)
 
-    def _value(self, x: jax.Array) -> jax.Array:
-        return scalar_valued(self.objective, "f")(self.space.unflatten(x)).astype(x.dtype)
+    def value(self, x: jax.Array) -> jax.Array:
+        return scalar_valued(self.evaluate, "f")(x).astype(x.dtype)
 
     def init(self, item: Start) -> State:
         point = self.space.project(item.point)
         zero, blank, no = jnp.zeros((), point.dtype), jnp.zeros_like(point), jnp.array(False)
         line, inverse_hessian = Line(blank, zero, zero, zero), curvature.identity(point.size, zero)
         record = Record(zero + jnp.inf, zero + jnp.inf, jnp.int32(0))
-        return State(point, zero, blank, zero, zero, line, inverse_hessian, no, record, jnp.int32(0), no, ~no)
-
-    def running(self, state: State) -> jax.Array:
-        return state.running
+        return State(
+            point, zero, blank, zero, zero, line, inverse_hessian, no, record, jnp.int32(0), no, item.max_steps > 0
+        )
 
     def step(self, state: State, item: Start) -> State:
-        point = self.space.project(state.point + state.line.length * state.line.direction * self.space.extent)
-        trial, first = self._measure(state, point, *jax.value_and_grad(self._value)(point)), state.steps == 0
+        point = self.next_point(state, item)
+        return self.advance(state, item, point, *jax.value_and_grad(self.value)(point))
+
+    def next_point(self, state: State, item: Start) -> jax.Array:
+        return self.space.project(state.point + state.line.length * state.line.direction * item.scale)
+
+    def advance(self, state: State, item: Start, point: jax.Array, value: jax.Array, gradient: jax.Array) -> State:
+        """The state once the value and gradient at `next_point` are known."""
+        trial, first = self._measure(state, item, point, value, gradient), state.steps == 0
         lower = _is_lower(state, trial)
         accept = state.running & (first | (lower & _is_far_enough(state.line, trial)))
-        resolution = self.space.resolution(point) / self.space.extent
-        narrowed, exhausted = _narrow(state, trial, lower, resolution)
-        turned = self._turn(state, trial, resolution, item)
-        settled = (~first & _has_arrived(trial, resolution)) | jnp.where(accept, _is_stationary(trial), exhausted)
+        narrowed, exhausted = _narrow(state, trial, lower)
+        settled = (~first & _has_arrived(trial)) | jnp.where(accept, _is_stationary(trial), exhausted)
         steps = state.steps + state.running.astype(jnp.int32)
-        return where(accept, turned, state._replace(line=narrowed))._replace(
+        return where(accept, self._turn(state, item, trial), state._replace(line=narrowed))._replace(
             start_value=jnp.where(first, trial.value, state.start_value),
             steps=steps,
             settled=jnp.where(state.running, settled, state.settled),
             running=state.running & ~settled & (trial.finite | ~first) & (steps < item.max_steps),
         )
 
-    def _measure(self, state: State, point: jax.Array, value: jax.Array, raw: jax.Array) -> Trial:
-        tangent = self.space.tangent(point, raw) * self.space.extent
-        unit = jnp.where(state.steps == 0, trees.largest(tangent), state.unit)
-        gradient, move = trees.divide(tangent, unit), (point - state.point) / self.space.extent
-        finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
-        return Trial(
-            point, value, gradient, unit, raw, move, trees.dot(state.gradient, move), trees.dot(gradient, move), finite
-        )
+    def _precision(self) -> float:
+        return trees.epsilon(self.space.extent)
 
-    def _turn(self, state: State, trial: Trial, resolution: jax.Array, item: Start) -> State:
+    def _measure(self, state: State, item: Start, point: jax.Array, value: jax.Array, raw: jax.Array) -> Trial:
+        tangent = self.space.tangent(point, raw) * item.scale
+        unit = jnp.where(state.steps == 0, trees.largest(tangent), state.unit)
+        gradient, move = trees.divide(tangent, unit), (point - state.point) / item.scale
+        finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
+        slopes, room = (trees.dot(state.gradient, move), trees.dot(gradient, move)), self.space.span(point) / item.scale
+        resolution = self._precision() * (jnp.abs(point) / item.scale + 0.01 * jnp.minimum(room, 1))
+        return Trial(point, value, gradient, unit, raw, move, *slopes, finite, room, resolution)
+
+    def _turn(self, state: State, item: Start, trial: Trial) -> State:
         """The state that has moved to the trial point, and starts a new line there."""
         on_face, first = functools.partial(self.space.along_face, trial.point, trial.raw_gradient), state.steps == 0
         inverse_hessian, calibrated = _learn(state, on_face(trial.move), on_face(trial.gradient - state.gradient))
@@ -154,8 +156,8 @@ class Descent(LaneProgram):
             calibrated, direction, -stride * trees.divide(trial.gradient, trees.largest(trial.gradient))
         )
         # A step below the resolution is tried at the resolution: only the slope there shows convergence.
-        length = jnp.maximum(1, trees.divide(3, trees.largest(direction / resolution)))
-        length = jnp.minimum(length, trees.divide(1.02 * _LONGEST_STEP, trees.largest(direction)))
+        length = jnp.maximum(1, trees.divide(3, trees.largest(direction / trial.resolution)))
+        length = jnp.minimum(length, trees.divide(1.02 * _LONGEST_STEP, trees.largest(direction / trial.room)))
         line = Line(direction, length, jnp.zeros_like(length), jnp.full_like(length, jnp.inf))
         return State(*trial[:4], state.start_value, line, inverse_hessian, calibrated, *state[8:])
 
@@ -168,45 +170,7 @@ class Descent(LaneProgram):
         return state._replace(record=record, settled=state.settled | idle, running=state.running & ~idle)
 
     def result(self, state: State, item: Start) -> Outcome:
-        return Outcome(state.point, state.value, state.start_value, state.settled, state.steps)
-
-    def is_regular(self, point: jax.Array, radius: jax.Array) -> jax.Array:
-        space = self.space
-        if space.size > _MAX_HESSIAN:
-            return jnp.array(False)
-
-        def gradient(x: jax.Array) -> jax.Array:
-            return space.tangent(x, jax.grad(self._value)(x)) * space.extent
-
-        try:
-            hessian = jax.jacfwd(gradient)(point) * space.extent
-        except (TypeError, ValueError, NotImplementedError):  # f has no second derivative that JAX can take
-            return jnp.array(False)
-        raw, eye = jax.grad(self._value)(point), jnp.eye(space.size, dtype=point.dtype)
-        face = jax.vmap(lambda v: space.along_face(point, raw, v))(eye)
-        with full_precision():
-            hessian = face @ hessian @ face
-            stiff = 2 * space.size * trees.largest(hessian)
-            curvatures, axes = jnp.linalg.eigh(hessian + jnp.where(stiff > 0, stiff, 1) * (eye - face))
-            newton = axes @ (gradient(point) @ axes / curvatures)
-            softest = face @ axes[:, 0]
-            # A constraint that is only just active gives a face that is no projector.
-            clear_face = trees.largest(face @ face - face) < 0.01
-        # One that is active only by rounding may hide a continuum that leaves the face.
-        absorbed = jnp.abs(raw - space.tangent(point, raw)) * space.extent
-        clear_face &= jnp.all((jnp.diag(face) > 0.01) | (absorbed > trees.largest(hessian) * radius))
-
-        def follows_model(offset: jax.Array) -> jax.Array:
-            """Fails near an inflection, where the Hessian is positive but changes sign close by."""
-            slope = trees.dot(gradient(space.project(point + offset * softest * space.extent)), softest)
-            return (
-                jnp.abs(slope - curvatures[0] * offset * trees.dot(softest, softest)) <= 0.75 * curvatures[0] * radius
-            )
-
-        holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
-        # On a continuum, rounding alone can make the least curvature positive.
-        definite = curvatures[0] > 300 * trees.epsilon(point) * trees.largest(hessian)
-        return clear_face & definite & (trees.norm(newton) < radius / 4) & holds
+        return Outcome(self.space.wrap(state.point), state.value, state.start_value, state.settled, state.steps)
 
 
 def descend(
@@ -219,9 +183,8 @@ def descend(
     mesh: Mesh | None = None,
 ) -> Outcome:
     """Where at most `max_steps` of descent (one number, or one a point) take flat points. Nothing is verified."""
-    descent, count = Descent(BoundFunction.of(f, args, "f", space.example), space), len(points)
-    starts = Start(points, np.full(count, max_steps, np.int32), np.full(count, stride, points.dtype))
-    return to_host(engine.run(descent, starts, mesh=mesh))
+    descent = Descent(BoundFunction.of(f, args, "f", space.example), space)
+    return to_host(run_lanes(descent, Start.at(points, max_steps, stride, space.span(points), fresh=True), mesh))
 
 
 def _is_lower(state: State, trial: Trial) -> jax.Array:
@@ -230,20 +193,22 @@ def _is_lower(state: State, trial: Trial) -> jax.Array:
     by_value = change <= _ENOUGH_FALL * trial.slope_before * state.unit
     by_slopes = trial.slope_after <= -0.8 * trial.slope_before
     hidden = jnp.abs(change) <= 4 * epsilon * jnp.abs(trial.value)
-    short = trees.largest(trial.move) < epsilon ** (1 / 3)
+    short = trees.largest(trial.move / jnp.minimum(trial.room, 1)) < epsilon ** (1 / 3)
     closing_in = short & (trees.norm(trial.gradient) < 0.9 * trees.norm(state.gradient))
     return trial.finite & (trial.slope_before < 0) & jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
 
 
 def _is_far_enough(line: Line, trial: Trial) -> jax.Array:
-    at_limit = (line.long == line.short) | (line.length * trees.largest(line.direction) > _LONGEST_STEP)
+    at_limit = (line.long == line.short) | (line.length * trees.largest(line.direction / trial.room) > _LONGEST_STEP)
     return at_limit | (trial.slope_after >= _ENOUGH_FLATTENING * trial.slope_before)
 
 
-def _has_arrived(trial: Trial, resolution: jax.Array) -> jax.Array:
+def _has_arrived(trial: Trial) -> jax.Array:
     """Whether a move of a few roundings has halved the slope."""
     return (
-        trial.finite & (trees.largest(trial.move / resolution) < 4.5) & (trial.slope_after >= 0.5 * trial.slope_before)
+        trial.finite
+        & (trees.largest(trial.move / trial.resolution) < 4.5)
+        & (trial.slope_after >= 0.5 * trial.slope_before)
     )
 
 
@@ -259,12 +224,12 @@ def _learn(state: State, move: jax.Array, change: jax.Array) -> tuple[Curvature,
     return where(usable, prior.update(move, change), state.inverse_hessian), state.calibrated | usable
 
 
-def _narrow(state: State, trial: Trial, lower: jax.Array, resolution: jax.Array) -> tuple[Line, jax.Array]:
+def _narrow(state: State, trial: Trial, lower: jax.Array) -> tuple[Line, jax.Array]:
     """The line search after a trial that was too short (`lower`) or too long, and whether it has no room left."""
     line, realised = state.line, (trial.value - state.value) / (trial.unit * trial.slope_before)
     short, long = jnp.where(lower, line.length, line.short), jnp.where(lower, line.long, line.length)
     parabola = jnp.where(realised < 0, jnp.maximum(0.5 / (1 - realised), 0.1), 0.5)
     length = jnp.where(jnp.isinf(long), 3 * short, jnp.where(short > 0, (short + long) / 2, parabola * long))
     closed = long - short < 0.01 * short  # settle for the short end
-    exhausted = (length * trees.largest(line.direction / resolution) < 2) | (line.short == line.long)
+    exhausted = (length * trees.largest(line.direction / trial.resolution) < 2) | (line.short == line.long)
     return Line(line.direction, jnp.where(closed, short, length), short, jnp.where(closed, short, long)), exhausted

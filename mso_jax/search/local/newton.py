@@ -1,31 +1,30 @@
 """The local root finder: Newton's method on Robinson's normal map."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from optax.tree import where
 
-from mso_jax import domains
 from mso_jax._core import trees
-from mso_jax._core.functions import BoundFunction, full_precision
+from mso_jax._core.functions import full_precision
 from mso_jax._core.linear import solve_dense
-from mso_jax.engine import LaneProgram
-from mso_jax.search.local.base import FRESH_STRIDE, Outcome, Start
-from mso_jax.search.space import Space
+from mso_jax.search.local.base import CALIBRATION_POINTS, LocalMethod, Outcome, Start, typical
+from mso_jax.search.regularity import Verdict, examine_zero
 
 _SHIFT = 0.05
-_MOST_ABSORBED = 2  # extents that h may lie past a bound
+_MOST_ABSORBED = 2  # spans that h may lie past a bound
 _FREE_STEPS = 40  # after which a lane must converge steadily, or stop
+_MOST_NOISE = 0.003  # of the span: the error that rounding in F may cause in a solution
 
 
 class State(NamedTuple):
     lifted: jax.Array  # h; the point is its projection
-    residual: jax.Array
+    residual: jax.Array  # G, in units of the start's scale
+    noise: jax.Array  # its rounding error
     jacobian: jax.Array
-    reach: jax.Array  # the longest step allowed, in units of the domain's extent
+    reach: jax.Array  # the longest step allowed, in spans
     start_value: jax.Array
     steps: jax.Array
     running: jax.Array
@@ -33,117 +32,129 @@ class State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Newton(LaneProgram):
+class Newton(LocalMethod):
     """Finds zeros of `G(h) = step F(P(h)) + h - P(h)`, whose projections are exactly the solutions.
 
     Unlike first-order dynamics it reaches unstable ones too, and it evaluates F only at feasible points.
     """
 
-    operator: BoundFunction
-    space: Space
-    step_size: Any  # for each coordinate; makes the two terms of G comparable
-
     max_steps = 150
-    least_rounds = 4  # equilibria's basins can be tiny
+    usual_steps = 60
+    patience = 4  # equilibria's basins can be tiny
+    calibration_evals = CALIBRATION_POINTS
 
-    @property
-    def evals_per_step(self) -> int:
-        return self.space.size + 1
+    def raw_field(self, z: jax.Array) -> jax.Array:
+        return self.space.flatten(self.function.field(self.space.unflatten(z), self.task.args))
 
-    @property
-    def evals_per_check(self) -> int:
-        return self.space.size + 4
-
-    def field(self, z: jax.Array) -> jax.Array:
-        """F, capped where a bound absorbs it. Only its sign counts there, and it may be infinite, as for a root."""
+    def weights(self, samples: jax.Array) -> jax.Array:
+        """The step of G. For each part of the domain, it takes a typical F about across the part."""
         space = self.space
-        field = space.flatten(self.operator.field(space.unflatten(z)))
-        if self.step_size is None:
-            return field
-        boxed = domains.map_parts(lambda part: np.full(part.shape, isinstance(part, domains.Box)), space.domain)
-        cap = _MOST_ABSORBED * space.extent / self.step_size
-        capped = space.flatten(boxed) & (space.tangent(z, field) == 0) & (jnp.abs(field) > cap)
-        return jnp.where(capped, jnp.where(field > 0, cap, -cap), field)
+        fields = jax.vmap(lambda z: space.along_hull(z, self.raw_field(z)) / space.span(z))(samples)
 
-    def _normal_map(self, lifted: jax.Array) -> jax.Array:
+        def step(part: jax.Array) -> jax.Array:
+            size = typical(jnp.abs(part).reshape(len(part), -1).max(axis=1))
+            return jnp.full_like(part[0], jnp.where(size > 0, 0.4 / size, 1))
+
+        return space.flatten(jax.tree.map(step, space.unflatten(fields)))
+
+    def field(self, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """F, less what every point of the domain absorbs, such as a constant added to all payoffs; and its rounding.
+
+        F is capped where a bound absorbs it. Only its sign counts there, and it may be infinite, as for a root.
+        """
+        space, raw = self.space, self.raw_field(z)
+        field, cap = space.along_hull(z, raw), _MOST_ABSORBED * space.span(jax.lax.stop_gradient(z)) / self.task.weights
+        capped = space.boxed & (space.tangent(z, field) == 0) & (jnp.abs(field) > cap)
+        noise = jnp.where(capped, 0, 2 * trees.epsilon(z) * jnp.abs(raw))
+        return jnp.where(capped, jnp.where(field > 0, cap, -cap), field), noise
+
+    def _normal_map(self, lifted: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         point = self.space.project(lifted)
-        return (self.step_size * self.field(point) + (lifted - point)) / self.space.extent
+        field, noise = self.field(point)
+        residual = self.task.weights * field + (lifted - point)
+        return residual, (residual, self.task.weights * noise)
 
-    def _linearise(self, lifted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        jacobian, residual = jax.jacfwd(lambda h: (self._normal_map(h),) * 2, has_aux=True)(lifted)
+    def _linearise(self, lifted: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        jacobian, (residual, noise) = jax.jacfwd(self._normal_map, has_aux=True)(lifted)
         # Past a bound, F's slope does not matter, but an infinite one makes its whole row NaN.
         outside = (self.space.project(lifted) != lifted)[:, None] & ~jnp.isfinite(jacobian)
-        return residual, jnp.where(outside, jnp.eye(len(lifted), dtype=lifted.dtype), jacobian * self.space.extent)
+        jacobian = jnp.where(outside, jnp.eye(len(lifted), dtype=lifted.dtype), jacobian * scale[None] / scale[:, None])
+        return residual / scale, noise / scale, jacobian
 
     def _lift(self, point: jax.Array) -> jax.Array:
         """The h of a solution: the point, pushed out by the part of F that the constraints absorb."""
-        field = self.field(point)
-        return point - self.step_size * (field - self.space.tangent(point, field))
+        field = self.field(point)[0]
+        return point - self.task.weights * (field - self.space.tangent(point, field))
 
     def init(self, item: Start) -> State:
         space, point = self.space, self.space.project(item.point)
         # Stretching some fresh starts past the boundary tries faces of every dimension.
         middle = space.project(space.center)
-        draw = jnp.sum((item.point - space.center) / space.extent) * 997 % 1
+        draw = jnp.sum(item.point / item.scale * jnp.arange(1, space.size + 1, dtype=point.dtype)) * 997 % 1
         stretched = middle + (item.point - middle) * (1 + 6 * jnp.maximum(draw - 0.4, 0) ** 2 * space.size**0.5)
-        near_solution = self._lift(space.project(point - 1e-3 * self.step_size * self.field(point)))
-        lifted = jnp.where(item.stride < FRESH_STRIDE, near_solution, stretched)
+        stretched = jnp.where(
+            draw > 0.4, jnp.where(jnp.isinf(space.extent), point * (1 - 2 * (draw * 64 % 1 < 0.3)), stretched), point
+        )
+        near_solution = self._lift(space.project(point - 1e-3 * self.task.weights * self.field(point)[0]))
+        lifted = jnp.where(item.fresh, stretched, near_solution)
         zero, blank = jnp.zeros((), point.dtype), jnp.zeros_like(point)
-        return State(lifted, blank, jnp.outer(blank, blank), zero + 0.5, zero, jnp.int32(0), jnp.array(True))
-
-    def running(self, state: State) -> jax.Array:
-        return state.running
+        return State(lifted, blank, blank, jnp.outer(blank, blank), zero + 0.5, zero, jnp.int32(0), item.max_steps > 0)
 
     def step(self, state: State, item: Start) -> State:
-        """A Newton step with no line search: insisting on a smaller |G| traps lanes at the domain's edges.
-
-        The shift (pseudo-transient continuation) makes the step follow -G where the Jacobian is singular,
-        as on a face that holds no solution, and it vanishes at a zero.
-        """
-        first, previous = state.steps == 0, trees.norm(state.residual)
-        shift = _SHIFT * jnp.minimum(previous, 1) * jnp.eye(self.space.size, dtype=previous.dtype)
-        with full_precision():
-            move = jnp.where(previous > 0, -solve_dense(state.jacobian + shift, state.residual), 0)
-        move = jnp.where(jnp.isfinite(trees.largest(move)), move, -state.residual)
-        move = move / jnp.maximum(1, trees.largest(move) / state.reach) * self.space.extent
-        residual, jacobian = self._linearise(state.lifted + move)
+        """A Newton step with no line search: insisting on a smaller |G| traps lanes at the domain's edges."""
+        first, previous, span = state.steps == 0, trees.norm(state.residual), self.space.span(state.lifted)
+        move = _shifted_newton_step(state) * item.scale
+        move = move / jnp.maximum(1, trees.largest(move / span) / state.reach)
+        residual, noise, jacobian = self._linearise(state.lifted + move, item.scale)
 
         finite = jnp.isfinite(trees.norm(residual)) & jnp.isfinite(trees.largest(jacobian))
         no_gain = ~first & ~(trees.norm(residual) < previous)
         still = ~first & jnp.all(jnp.abs(move) <= self.space.resolution(state.lifted))
-        stop = still | (no_gain & (self._is_zero(state) | (state.steps > _FREE_STEPS))) | (first & ~finite)
+        stop = still | (no_gain & (self._is_zero(state, item) | (state.steps > _FREE_STEPS))) | (first & ~finite)
         steps = state.steps + state.running.astype(jnp.int32)
         accept = first | (state.running & finite & ~stop)
-        lifted, kept_residual, jacobian = where(accept, (state.lifted + move, residual, jacobian), state[:3])
+        lifted, kept, noise, jacobian = where(accept, (state.lifted + move, residual, noise, jacobian), state[:4])
         return State(
             lifted,
-            kept_residual,
+            kept,
+            noise,
             jacobian,
-            jnp.where(finite, jnp.minimum(2 * state.reach, 0.5), trees.largest(move / self.space.extent) / 4),
+            jnp.where(finite, jnp.minimum(2 * state.reach, 0.5), trees.largest(move / span) / 4),
             jnp.where(first, trees.norm(residual), state.start_value),
             steps,
             state.running & ~stop & (steps < item.max_steps),
         )
 
-    def _is_zero(self, state: State) -> jax.Array:
-        """Whether G is no larger than what rounding in h makes of it."""
-        rounding = 32 * trees.epsilon(state.lifted) * (jnp.abs(state.lifted) / self.space.extent + 1)
-        allowed = jnp.sum(jnp.abs(state.jacobian) * rounding, axis=1)
+    def _is_zero(self, state: State, item: Start) -> jax.Array:
+        """Whether G is no larger than what rounding, in h and in F, makes of it."""
+        terms = (jnp.abs(state.lifted) + self.space.span(state.lifted)) / item.scale
+        allowed = jnp.sum(jnp.abs(state.jacobian) * (32 * trees.epsilon(terms) * terms)[None], axis=1) + state.noise
         small = jnp.abs(state.residual) <= allowed + trees.epsilon(allowed) ** 0.5 * allowed.max()
-        return small.all() & jnp.isfinite(trees.norm(state.residual) + allowed.max())
+        meaningful = jnp.all(state.noise <= _MOST_NOISE * terms)
+        return small.all() & meaningful & jnp.isfinite(trees.norm(state.residual) + allowed.max())
 
     def result(self, state: State, item: Start) -> Outcome:
-        point = self.space.project(state.lifted)
-        return Outcome(point, jnp.zeros_like(state.start_value), state.start_value, self._is_zero(state), state.steps)
+        point, zero = self.space.wrap(self.space.project(state.lifted)), self._is_zero(state, item)
+        return Outcome(
+            point, jnp.where(zero, jnp.zeros_like(state.start_value), jnp.nan), state.start_value, zero, state.steps
+        )
 
-    def is_regular(self, point: jax.Array, radius: jax.Array) -> jax.Array:
-        lifted = self._lift(point)
-        residual, jacobian = self._linearise(lifted)
-        _, gains, axes = jnp.linalg.svd(jacobian)
+    def examine(self, x: jax.Array) -> Verdict:
+        lifted, span = self._lift(x), self.space.span(x)
+        residual, noise, jacobian = self._linearise(lifted, span)
 
-        def follows_model(offset: jax.Array) -> jax.Array:
-            change = self._normal_map(lifted + offset * axes[-1] * self.space.extent) - residual
-            return trees.norm(change - offset * jnp.sum(jacobian * axes[-1], axis=1)) < gains[-1] * radius
+        def residual_at(probe: jax.Array) -> jax.Array:
+            return self._normal_map(lifted + (probe - x))[0] / span
 
-        holds = jax.vmap(follows_model)(jnp.array([-2, 2], point.dtype) * radius).all()
-        return holds & (trees.norm(residual) < gains[-1] * radius) & (gains[-1] > 10 * trees.epsilon(point) * gains[0])
+        verdict = examine_zero(self.space, x, residual, jacobian / span[None], residual_at, noise, projects=False)
+        return verdict._replace(evals=verdict.evals + 1)
+
+
+def _shifted_newton_step(state: State) -> jax.Array:
+    """The shift (pseudo-transient continuation) makes the step follow -G where the Jacobian is singular, as on a face
+    that holds no solution, and it vanishes at a zero."""
+    size = trees.norm(state.residual)
+    shift = _SHIFT * jnp.minimum(size, 1) * jnp.eye(len(state.residual), dtype=size.dtype)
+    with full_precision():
+        move = jnp.where(size > 0, -solve_dense(state.jacobian + shift, state.residual), 0)
+    return jnp.where(jnp.isfinite(trees.largest(move)), move, -state.residual)
