@@ -23,6 +23,7 @@ class Ending(enum.IntEnum):
     EMPTY = 5
     FULL = 6
     OWN_STARTS = 7
+    SETTLED = 8
 
 
 _EXPLANATIONS = {
@@ -34,6 +35,7 @@ _EXPLANATIONS = {
     Ending.EMPTY: "no start reached one, which does not show that there is none",
     Ending.FULL: "there are more than size= has room for",
     Ending.OWN_STARTS: "only the given starts were run, so there may be more",
+    Ending.SETTLED: "the best one stopped improving, and there may be more",
 }
 
 
