@@ -44,6 +44,8 @@ _ON_FIRST_USE = {
     "least_squares": "search.objectives",
     "black_box": "search.objectives",
     "Roots": "search.found",
+    "Constraints": "domains.constraints",
+    "Multipliers": "domains.constraints",
     "Periodic": "domains",
     "Domain": "domains",
     "Penalty": "domains",

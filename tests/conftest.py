@@ -7,6 +7,8 @@ import hypothesis
 import jax
 import pytest
 
+from tests.helpers import quick_compiling  # noqa: F401
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mso_jax._core import trees
+from mso_jax._core.trees import Tree
 
 
 def check_between(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
@@ -30,3 +31,13 @@ def scalar_valued(f: Callable[..., Any], name: str) -> Callable[..., jax.Array]:
         return jnp.asarray(value, jnp.result_type(value, 1.0))
 
     return checked
+
+
+def check_like_point(value: Tree, point: Tree) -> Tree:
+    """F's value, if it is a vector like `point`, in that point's dtypes."""
+    if trees.describe(value) != trees.describe(point):
+        raise ValueError(
+            f"F must return the structure and shapes of z: z is {trees.describe(point)}, "
+            f"but F(z) is {trees.describe(value)}"
+        )
+    return trees.cast_like(value, point)

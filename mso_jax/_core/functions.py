@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any, cast
 
 import jax
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from mso_jax._core import programs, trees
+from mso_jax._core import programs, trees, widening
+from mso_jax._core.checks import check_like_point
 from mso_jax._core.fingerprints import Key, fingerprint
 from mso_jax._core.trees import Tree
 
@@ -18,6 +20,7 @@ OwnArgs = dict[int, Any]
 
 # The compiler simplifies arithmetic with these, so they stay in the program. Other numbers become its inputs.
 _STRUCTURAL_NUMBERS = (0, 1, -1, 2, 0.5, -0.5, np.inf, -np.inf)
+_KEPT_TRACES = 64
 
 
 def full_precision() -> contextlib.AbstractContextManager[Any]:
@@ -31,7 +34,7 @@ class _Trace:
 
     key: Key
     output: Any  # the tree's structure
-    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
+    program: core.ClosedJaxpr = dataclasses.field(compare=False)
 
 
 @jax.tree_util.register_dataclass
@@ -73,29 +76,72 @@ class BoundFunction:
         with full_precision(), programs.without_mesh():
             traced, output = jax.make_jaxpr(call, return_shape=True)(*inputs)
         jaxpr, numbers = _with_numbers_as_inputs(traced.jaxpr)
-        constants = list(map(trees.snapshot, (*numbers, *traced.consts, *shared.values())))
-        return cls(constants, _Trace(fingerprint(jaxpr), jax.tree.structure(output), jaxpr)), own
+        constants = list(map(_kept, (*numbers, *traced.consts, *shared.values()), jaxpr.invars))
+        return cls(constants, _Trace(fingerprint(jaxpr), jax.tree.structure(output), core.ClosedJaxpr(jaxpr, ()))), own
 
     @property
     def cost(self) -> float:
         """Of one call, in elementwise operations on single numbers."""
-        return programs.cost(self.trace.jaxpr)
+        return programs.cost(self.trace.program.jaxpr)
+
+    @property
+    def can_widen(self) -> bool:
+        """Whether `widened` has the precision of float64. Code outside JAX keeps its own."""
+        return widening.can_widen(self.trace.program.jaxpr)
+
+    def widened(self) -> "BoundFunction":
+        """The same function in float64 arithmetic. Call it and its result with `jax.enable_x64()`."""
+        return BoundFunction(list(map(widening.widen, self.constants)), _widened(self.trace))
+
+    def derivative(self, like: Tree) -> "BoundFunction | None":
+        """The Jacobian-vector product, on `(point, vector)`. None if JAX cannot take it."""
+        trace = _derivative(self.trace, len(self.constants), len(jax.tree.leaves(like)))
+        return None if trace is None else BoundFunction(self.constants, trace)
 
     def __call__(self, point: Tree, own_args: OwnArgs | None = None) -> Any:
         inputs = [*self.constants, *jax.tree.leaves((point, own_args))]
-        for var, given in zip(self.trace.jaxpr.invars, inputs, strict=True):
+        for var, given in zip(self.trace.program.jaxpr.invars, inputs, strict=True):
             assert np.shape(given) == cast(Any, var.aval).shape, "a bound function takes only the form it was made for"
-        return jax.tree.unflatten(self.trace.output, jax.core.eval_jaxpr(self.trace.jaxpr, (), *inputs))
+        return jax.tree.unflatten(self.trace.output, core.jaxpr_as_fun(self.trace.program)(*inputs))
 
     def field(self, point: Tree, own_args: OwnArgs | None = None) -> Tree:
         """The function's value, checked to be a vector like `point`."""
-        value = self(point, own_args)
-        if trees.describe(value) != trees.describe(point):
-            raise ValueError(
-                f"F must return the structure and shapes of z: z is {trees.describe(point)}, "
-                f"but F(z) is {trees.describe(value)}"
+        return check_like_point(self(point, own_args), point)
+
+
+@functools.lru_cache(maxsize=_KEPT_TRACES)
+def _widened(trace: _Trace) -> _Trace:
+    with programs.without_mesh():
+        return _Trace(Key((trace.key, "widened")), trace.output, widening.widened(trace.program))
+
+
+@functools.lru_cache(maxsize=_KEPT_TRACES)
+def _derivative(trace: _Trace, constants: int, leaves: int) -> _Trace | None:
+    def product(before: list[Any], point: list[Any], vector: list[Any], after: list[Any]) -> Any:
+        def function(*point: Any) -> Any:
+            return [
+                x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float) for x in call(*before, *point, *after)
+            ]
+
+        return jax.jvp(function, point, vector)[1]
+
+    call, avals, end = core.jaxpr_as_fun(trace.program), trace.program.in_avals, constants + leaves
+    try:
+        with full_precision(), programs.without_mesh():
+            program = jax.make_jaxpr(product)(
+                avals[:constants], avals[constants:end], avals[constants:end], avals[end:]
             )
-        return trees.cast_like(value, point)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+    # A custom backward rule is traced without complaint, and refused only when it runs.
+    if any(eqn.primitive.name == "custom_lin" for eqn in programs.equations(program.jaxpr)):
+        return None
+    return _Trace(Key((trace.key, "derivative")), trace.output, program)
+
+
+def _kept(value: Any, var: Any) -> Any:
+    """A copy in the traced dtype. While JAX holds its own conversion of an array, it ignores changes to it."""
+    return value if isinstance(value, jax.Array | jax.Ref) else np.array(value, var.aval.dtype)
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -147,5 +193,5 @@ def _batched_leaves(args: tuple[Any, ...], axes: Any, count: int) -> OwnArgs:
                     f"args_axes batches axis {axis} of an argument of shape {np.shape(leaf)}, "
                     f"but that axis must have length {count}"
                 )
-            own[position] = jnp.moveaxis(trees.snapshot(leaf), axis, 0)
+            own[position] = jnp.moveaxis(leaf, axis, 0) if axis else jnp.asarray(trees.snapshot(leaf))
     return own

@@ -19,7 +19,8 @@ _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 
 def scalar_dtype(tree: Tree) -> np.dtype:
     """The dtype of sums over the tree: its widest, and at least float32."""
-    return jnp.result_type(jnp.float32, *jax.tree.leaves(tree))
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(jnp.float32, *jax.tree.leaves(tree))
 
 
 def epsilon(tree: Tree) -> float:

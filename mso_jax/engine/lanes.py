@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
 from mso_jax.engine.cpu import scalarize
@@ -15,13 +14,13 @@ Columns = list[Any]
 """The leaves of a tree, each with a leading lane axis; a small leaf may be one column per element."""
 
 
-def blank_state(plan: Plan) -> Columns:
-    shapes = [
-        (shape, leaf.dtype)
+def state_forms(plan: Plan) -> list[jax.ShapeDtypeStruct]:
+    """Of the columns of a block's state."""
+    return [
+        jax.ShapeDtypeStruct((plan.width, *shape), leaf.dtype)
         for leaf in plan.traces.state
         for shape in ([()] * leaf.size if plan.on_scalars and scalarize.is_small(leaf) else [leaf.shape])
     ]
-    return [np.zeros((plan.width, *shape), dtype) for shape, dtype in shapes]
 
 
 class Lanes:

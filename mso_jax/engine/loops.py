@@ -10,7 +10,7 @@ from jax import lax
 
 from mso_jax._core.trees import Tree
 from mso_jax.engine.cpu.kernel import one_kernel
-from mso_jax.engine.lanes import Columns, Lanes, blank_state
+from mso_jax.engine.lanes import Columns, Lanes, state_forms
 from mso_jax.engine.plan import Plan, dealt_at_once
 
 NO_ITEM = np.int32(2**31 - 1)
@@ -34,10 +34,17 @@ class Progress(NamedTuple):
     unfinished: Any  # False once the block has stopped, or paused to be narrowed
 
 
-def blank_progress(plan: Plan) -> Progress:
-    idle = np.full(plan.width, NO_ITEM), np.zeros(plan.width, bool)
-    results = [np.zeros((plan.share_size, *leaf.shape), leaf.dtype) for leaf in jax.tree.leaves(plan.traces.outputs)]
-    return Progress(Block(*idle, blank_state(plan), np.int32(0), np.float32(0)), results, np.float32(0), np.True_)
+def blank_progress(plan: Plan, *devices: int) -> Progress:
+    """In NumPy, which compiles nothing. With `devices`, every array has that leading axis."""
+
+    def zeros(dtype: Any, *shape: int) -> Any:
+        is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+        return (jnp if is_key else np).zeros((*devices, *shape), dtype)
+
+    state = [zeros(form.dtype, *form.shape) for form in state_forms(plan)]
+    block = Block(zeros(np.int32, plan.width), zeros(bool, plan.width), state, zeros(np.int32), zeros(np.float32))
+    results = [zeros(form.dtype, plan.share_size, *form.shape) for form in jax.tree.leaves(plan.traces.outputs)]
+    return Progress(block, results, zeros(np.float32), zeros(bool))
 
 
 class _Queue:

@@ -69,6 +69,7 @@ class Plan(NamedTuple):
     on_scalars: bool
     one_kernel: bool
     narrows: bool  # whether the block pauses once a narrower one would pay
+    optimised: bool  # False for a run so light that compiling it is the whole cost
 
     @property
     def round_cost(self) -> float:
@@ -78,6 +79,11 @@ class Plan(NamedTuple):
     def patience(self) -> float:
         """Idle rounds, summed over lanes, before a block may pause."""
         return _IDLE_WORK / (self.round_steps * self.traces.step_cost) * (16 if self.one_kernel else 4)
+
+    @property
+    def most_rounds(self) -> float:
+        """Before code that is not optimised gives way to code that is."""
+        return math.inf if self.optimised else math.ceil(widths.LONGEST_UNOPTIMISED / self.round_cost)
 
     def narrowed(self, busy: int) -> "Plan":
         """The plan for the last few busy lanes."""
@@ -123,22 +129,23 @@ def dealt_at_once(count: int, shares: int) -> int:
 
 def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bool) -> Plan:
     """The plan for `count` items on one device."""
-    tricks, lane_bytes = cpu.tricks(), _bytes(traces.state)
+    tricks, lane_bytes = cpu.tricks(), _bytes(traces.state) + pace.scratch_bytes
     work = count * pace.steps * traces.step_cost
-    alone = on_mesh or traces.calls_python
+    light = eager and not on_mesh and cpu.Trick.QUICK_COMPILE in tricks and work < widths.LIGHT_WORK
+    alone = on_mesh or light or traces.calls_python
     shares = 1 if alone else usable_threads(min(count // 2, int(work / widths.WORK_PER_THREAD)))
     count = -(-count // (shares * dealt_at_once(count, shares))) * dealt_at_once(count, shares)
     narrows = eager and pace.uneven and not pace.keeps_lane and not on_mesh
 
     scalars = cpu.Trick.SCALARS in tricks and widths.is_worth_scalars(trees.size(traces.state), count)
-    scalars = scalars and traces.is_small
+    scalars = scalars and traces.is_small and not light
     one_kernel = scalars and cpu.Trick.ONE_KERNEL in tricks and traces.is_plain
     if pace.keeps_lane:
         width = count
     elif cpu.Trick.BLOCKS in tricks:
         matrices = _bytes([leaf for leaf in traces.shared if len(leaf.shape) > 1])
-        form = {"scalars": scalars, "one_kernel": one_kernel, "threads": shares > 1, "narrows": narrows}
-        width = widths.block_width(count, lane_bytes, matrices, **form)
+        layout = {"scalars": scalars, "one_kernel": one_kernel, "threads": shares > 1, "narrows": narrows}
+        width = widths.block_width(count, lane_bytes, matrices, **layout)
     else:
         width = min(count, max(1, _PLAIN_BYTES // lane_bytes))
 
@@ -146,4 +153,5 @@ def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bo
     if traces.calls_python or (cpu.is_backend() and round_steps * traces.step_cost > _ROUND_WORK):
         round_steps = min(round_steps, 3)
     narrows = narrows and width >= _LEAST_NARROWED
-    return Plan(traces, count, shares, width, width < count, round_steps, scalars, one_kernel and width > 1, narrows)
+    form = scalars, one_kernel and width > 1, narrows, not light
+    return Plan(traces, count, shares, width, width < count, round_steps, *form)

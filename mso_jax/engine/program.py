@@ -15,12 +15,14 @@ class Pace(NamedTuple):
         review_every: Steps between reviews and refills. A prime lets reviews see every phase of a method.
         uneven: Whether a few items can take so much longer that a narrower block for them is worth compiling.
         keeps_lane: Whether each item needs a lane of its own, because its result is too large to copy often.
+        scratch_bytes: What a step needs for each lane besides its state, if that is much.
     """
 
     steps: int = 40
     review_every: int = 11
     uneven: bool = False
     keeps_lane: bool = False
+    scratch_bytes: int = 0
 
 
 class LaneProgram(Protocol):

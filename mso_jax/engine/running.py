@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax._core.trees import Tree
-from mso_jax.engine import loops, rows
-from mso_jax.engine.compiling import is_eager, tuned_jit
+from mso_jax.engine import cpu, loops, rows
+from mso_jax.engine.compiling import is_eager, jitted_for, tuned_jit
 from mso_jax.engine.cpu.threads import threaded
 from mso_jax.engine.loops import Progress
 from mso_jax.engine.plan import Plan, dealt_at_once, plan_for, trace
@@ -24,7 +24,7 @@ _FIRST_STRETCH_WORK = 3e8  # operations, before the machine's speed is known
 _STRETCH_GROWTH = 16
 _ALL_ROUNDS = 2**31 - 1
 
-_in_one_call, _on_threads = tuned_jit(loops.advance, static_argnums=6), threaded(loops.advance)
+_on_threads = threaded(loops.advance)
 
 
 def run(
@@ -57,11 +57,17 @@ def _run_on_device(plan: Plan, program: LaneProgram, items: Tree, only: Any) -> 
 
     def advance(shares: list[Progress], rounds: np.int32) -> list[Progress]:
         calls = [(program, items, only, np.int32(number), share, rounds) for number, share in enumerate(shares)]
-        return [_in_one_call(*calls[0], plan)] if plan.shares == 1 else _on_threads(plan, calls)
+        if plan.shares > 1:
+            return _on_threads(plan, calls)
+        options = cpu.compiler_options(plan.optimised) if is_eager() else {}
+        return [jitted_for(loops.advance, (*calls[0], plan), (6,), options)(*calls[0], plan)]
 
     shares = [loops.blank_progress(plan)] * plan.shares
     while True:
         shares = _to_the_end(plan, advance, shares)
+        if not plan.optimised and shares[0].unfinished:
+            plan = plan._replace(optimised=True)
+            continue
         busy = max(np.count_nonzero(np.asarray(share.block.busy)) for share in shares) if plan.narrows else 0
         if not busy:
             return [share.results for share in shares]
@@ -74,10 +80,11 @@ def _to_the_end(plan: Plan, advance: Callable[..., list[Progress]], shares: list
     if not is_eager():
         return advance(shares, np.int32(_ALL_ROUNDS))
     rounds = 1.0 if plan.traces.has_open_ended_cost else max(1.0, _FIRST_STRETCH_WORK / plan.round_cost)
+    left = plan.most_rounds
     while True:
-        began = time.perf_counter()
-        shares = advance(shares, np.int32(min(rounds, _ALL_ROUNDS)))
-        if not any(rows.to_host(share.unfinished).any() for share in shares):
+        began, rounds = time.perf_counter(), int(min(rounds, left, _ALL_ROUNDS))
+        shares, left = advance(shares, np.int32(rounds)), left - rounds
+        if not left or not any(rows.to_host(share.unfinished).any() for share in shares):
             return shares
         if jax.process_count() == 1:  # clocks differ, but all processes must make the same calls
             rounds = max(1.0, rounds * min(_STRETCH_GROWTH, _STRETCH_SECONDS / (time.perf_counter() - began)))
@@ -108,8 +115,7 @@ def _run_on_mesh(plan: Plan, mesh: Mesh, program: LaneProgram, items: Tree, only
     def advance(shares: list[Progress], rounds: np.int32) -> list[Progress]:
         return [_advance_on_devices(program, (items, only), shares[0], rounds, plan, mesh)]
 
-    blank = jax.tree.map(lambda x: np.broadcast_to(x, (mesh.size, *np.shape(x))), loops.blank_progress(plan))
-    (progress,) = _to_the_end(plan, advance, [blank])
+    (progress,) = _to_the_end(plan, advance, [loops.blank_progress(plan, mesh.size)])
     return _from_devices(progress.results, rows.count_rows(items), mesh)
 
 

@@ -1,60 +1,55 @@
-"""When a solve stops: the default tolerance, and the signs that going on is useless."""
+"""When a method's run ends: a cheap sign of a solution, and the signs that going on is useless."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.solving.solution import Status
+from mso_jax.solving.problem import code
+from mso_jax.solving.solution import RUNNING, TOO_SLOW, Status
 
-RUNNING = -1
-
-_ZERO = 1e-3  # a solution smaller than this share of the start is found to absolute accuracy
+_ZERO = 1e-3  # a solution smaller than this share of the start is sought to absolute accuracy
 _LOCAL = 0.03  # a secant longer than this share of the point says nothing about the slope there
-_PATIENCE = 256  # evaluations with no change before giving up
+_QUIET_EVALS = 256  # with no change, before giving up
+_ROUNDING_MOVES = 32  # an iterate that moves by fewer rounding errors has not moved
 _FAR = 1e8  # times the start
-
-
-def code(status: int) -> np.int32:
-    return np.int32(status)
+_PROGRESS = 0.1  # the fall in the residual that renews a stage's patience
 
 
 def relative_accuracy(point: Tree) -> float:
-    """The accuracy that `tol=None` asks for: about 1e-6 in float32, and 1e-10 in float64."""
+    """The accuracy that `tol=None` aims for: about 1e-6 in float32, and 1e-10 in float64."""
     return max(8 * trees.epsilon(point), 1e-10)
 
 
-class Gauge(NamedTuple):
-    """The default tolerance: the change in F across a tiny relative change in z, measured locally.
+class SecantTest(NamedTuple):
+    """Proposes a point whose residual is what a tiny relative change in it would cause, by the latest secant.
 
-    It is independent of the units of F and z, and of how far away the start is.
+    One steep direction can fool it, so `checking.py` has the last word.
     """
 
     previous_value: Tree
     stride: jax.Array  # the length of the last step
     floor: jax.Array
-    tolerance: jax.Array  # from the latest local secant
 
     @classmethod
-    def at(cls, start: Tree) -> "Gauge":
+    def at(cls, start: Tree) -> "SecantTest":
         size = trees.norm(start)
-        zero = jnp.zeros_like(size)
-        return cls(optax.tree.zeros_like(start), zero, _ZERO * size, zero)
+        return cls(optax.tree.zeros_like(start), jnp.zeros_like(size), _ZERO * size)
 
-    def measure(self, point: Tree, value: Tree) -> tuple[jax.Array, "Gauge"]:
-        """The tolerance at this point, and the gauge after seeing it."""
+    def tolerance(self, point: Tree, value: Tree) -> jax.Array:
         size = jnp.maximum(trees.norm(point), self.floor)
         change = trees.norm(optax.tree.sub(value, self.previous_value))
         # Under constraints, rounding in the part of F that they absorb remains in the residual.
         scale = change * trees.divide(size, self.stride) + trees.norm(value)
         local = (self.stride > 0) & (self.stride <= _LOCAL * size) & jnp.isfinite(scale)
-        tolerance = jnp.where(local, relative_accuracy(point) * scale, self.tolerance)
-        return jnp.where(local, tolerance, 0), self._replace(previous_value=value, tolerance=tolerance)
+        return jnp.where(local, relative_accuracy(point) * scale, 0)
+
+    def after(self, point: Tree, value: Tree, next_point: Tree) -> "SecantTest":
+        return SecantTest(value, trees.norm(optax.tree.sub(next_point, point)), self.floor)
 
 
 class Watch(NamedTuple):
@@ -81,17 +76,27 @@ class Watch(NamedTuple):
         # Near z = 0 the rounding in F comes from its terms, which the start's size stands in for.
         grain = trees.epsilon(anchor) * jnp.maximum(size, jnp.minimum(self.start_size, 1))
         moved = trees.norm(optax.tree.sub(anchor, self.reference))
-        changed = (moved > 32 * grain) | (residual < self.lowest) | (residual > self.highest)
+        changed = (moved > _ROUNDING_MOVES * grain) | (residual < self.lowest) | (residual > self.highest)
         quiet_since = jnp.where(changed, evals, self.quiet_since)
         away = trees.norm(optax.tree.sub(point, anchor)) > grain / math.sqrt(trees.epsilon(anchor))
         explores = ~changed & (self.explores | away)
 
-        stuck = evals - quiet_since > _PATIENCE + evals // 8
-        fleeing = self.is_far(size) & (moved > 0.01 * size) & (residual >= self.highest) & (evals > _PATIENCE)
-        fleeing |= (
-            stuck & self.is_far(size) & ~(residual < jnp.minimum(1e3 * self.lowest, 1e15))
-        )  # held back only by overflow
+        stuck = evals - quiet_since > _QUIET_EVALS + evals // 8
+        growing = (moved > 0.01 * size) & (residual >= self.highest) & (evals > _QUIET_EVALS)
+        held_by_overflow = stuck & ~(residual < jnp.minimum(1e3 * self.lowest, 1e15))
+        fleeing = (self.is_far(size) & (growing | held_by_overflow)) | ~jnp.isfinite(size)
         verdict = jnp.where(explores, code(Status.STALLED), code(Status.PRECISION_LIMIT))
-        verdict = jnp.where(fleeing | ~jnp.isfinite(size), code(Status.DIVERGED), jnp.where(stuck, verdict, RUNNING))
+        verdict = jnp.where(fleeing, code(Status.DIVERGED), jnp.where(stuck, verdict, code(RUNNING)))
         lowest, highest = jnp.fmin(self.lowest, residual), jnp.fmax(self.highest, residual)
         return verdict, Watch(anchor, self.start_size, lowest, highest, quiet_since, explores)
+
+
+class Milestone(NamedTuple):
+    """The last real fall in the residual. A stage that waits too long for the next hands its lane on."""
+
+    residual: jax.Array
+    evals: jax.Array
+
+    def sample(self, lowest: jax.Array, evals: jax.Array, patience: Any) -> tuple[jax.Array, "Milestone"]:
+        reached = optax.tree.where(lowest < _PROGRESS * self.residual, Milestone(lowest, evals), self)
+        return jnp.where(evals - reached.evals >= patience, code(TOO_SLOW), code(RUNNING)), reached

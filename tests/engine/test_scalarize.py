@@ -1,11 +1,13 @@
 """The rewrite to scalars changes no result."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import mso_jax as mso
+from mso_jax.engine import cpu
 from mso_jax.engine.cpu import scalarize
 
 FUNCTIONS = {
@@ -21,6 +23,10 @@ FUNCTIONS = {
         x[0, 0] > 0, jnp.sin, lambda y: jax.lax.fori_loop(0, 3, lambda i, v: v + i, y), x
     ),
     "through a large array": lambda x: jnp.tile(x, 9).sum(1) + jnp.eye(2)[0] + jnp.arange(2),
+    "unsorted broadcast": lambda x: jax.lax.broadcast_in_dim(x, (3, 2), (1, 0)),
+    "product of flags": lambda x: (x > 0) @ (x < 0.5).T,
+    "narrow floats": lambda x: (300 * x.astype(jnp.bfloat16)).sum(1) + (x.astype("f2") @ x.T.astype("f2"))[0],
+    "complex numbers": lambda x: jnp.abs((x + 1j).prod(0)) + jnp.abs(x[0] * 1j),
     "gradient": jax.grad(lambda x: jnp.linalg.norm(jnp.roll(x, 1) * x[0]) + jax.nn.relu(x).mean()),
 }
 
@@ -33,6 +39,88 @@ def test_same_result(name, dtype):
     expected = jax.jit(jax.vmap(function))(batch)
     assert rewritten.dtype == expected.dtype
     np.testing.assert_allclose(rewritten, expected, rtol=1e-5, atol=1e-6)
+
+
+def _permutation(random, x):
+    return tuple(random.permutation(x.ndim).tolist())
+
+
+def _broadcast(random, x, y):
+    axes = random.permutation(x.ndim + 1)[: x.ndim]
+    shape = np.full(x.ndim + 1, 2)
+    shape[axes] = x.shape
+    return jax.lax.broadcast_in_dim(x, shape.tolist(), axes.tolist())
+
+
+def _sliced(random, x, y):
+    return jax.lax.slice(x, [random.integers(n) for n in x.shape], x.shape, random.integers(1, 3, x.ndim).tolist())
+
+
+def _padded(random, x, y):
+    edges = [(random.integers(-1, 2), random.integers(1, 3), random.integers(2)) for _ in x.shape]
+    return jax.lax.pad(x, y.ravel()[0].astype(x.dtype), edges)
+
+
+def _product(random, x, y):
+    if not x.ndim:
+        return x
+    summed, *others = _permutation(random, x)
+    batch = others[: random.integers(2)]
+    return jax.lax.dot_general(x, jnp.flip(x), (([summed], [summed]), (batch, batch)))
+
+
+def _reduced(random, x, y):
+    reduce = random.choice([jnp.sum, jnp.max, jnp.min, jnp.any, jnp.all])
+    return reduce(x, axis=_permutation(random, x)[: random.integers(3)])
+
+
+OPERATIONS = [
+    _broadcast,
+    _sliced,
+    _padded,
+    _product,
+    _reduced,
+    lambda random, x, y: x.transpose(_permutation(random, x)),
+    lambda random, x, y: jax.lax.reshape(x, x.shape[::-1], _permutation(random, x) if random.random() < 0.5 else None),
+    lambda random, x, y: jnp.flip(x, _permutation(random, x)[:1]),
+    lambda random, x, y: jnp.stack([x, x > 0], random.integers(x.ndim + 1)),
+    lambda random, x, y: jnp.concatenate(jnp.array_split(x.ravel(), min(x.size, 3))[::-1]),
+    lambda random, x, y: x.astype(random.choice(["bool", "int32", "uint8" if x.dtype != "f4" else "f4", "float32"])),
+    lambda random, x, y: jnp.where(x > y.ravel()[-1], x, jnp.arange(x.size).reshape(x.shape) % 3),
+    lambda random, x, y: jnp.maximum(x * y.ravel()[0], 1) // 2 - x.squeeze().sum(),
+]
+
+
+def generated_program(seed):
+    """Whole numbers keep every order of summation exact."""
+
+    def program(x):
+        random, values = np.random.default_rng(seed), [x]
+        for _ in range(12):
+            first, second = (values[at] for at in random.integers(len(values), size=2))
+            value = OPERATIONS[random.integers(len(OPERATIONS))](random, first, second)
+            values += (
+                [value if value.dtype == bool else value.clip(0 if value.dtype == "u1" else -9, 9)]
+                if value.size <= 24
+                else []
+            )
+        return values
+
+    return program
+
+
+def test_generated_programs_equal_the_plain_path():
+    programs, batch = (
+        map(generated_program, range(25)),
+        np.random.default_rng(0).integers(-4, 5, (3, 2, 3)).astype("f4"),
+    )
+    for program in programs:
+        traced = jax.make_jaxpr(program)(batch[0])
+        rewritten = lambda x, traced=traced: [value.whole for value in scalarize.evaluate(traced, [scalarize.Value(x)])]
+        both = jax.jit(
+            jax.vmap(lambda x, f=program, g=rewritten: (f(x), g(x))), compiler_options=cpu.compiler_options(False)
+        )
+        chex.assert_trees_all_equal(*both(batch), strict=True)
 
 
 def every_operation(z):
@@ -55,7 +143,7 @@ CALLS = {
 @pytest.mark.parametrize(("call", "count"), [("eager", 20_000), ("jit", 3000), ("vmap", 20_000)])
 def test_one_kernel_runs_every_operation(call, count, dtype, key):
     starts = jax.random.uniform(key, (count, 2), minval=0.1, maxval=0.4)
-    solve = lambda z: mso.solve_batch(every_operation, z, mso.gda(1e-9), max_evals=2).residual
+    solve = lambda z: mso.solve_batch(every_operation, z, mso.gda(1e-9), tol=0, max_evals=2).residual
     assert "xla_cpu_small_call" in jax.jit(solve).lower(starts).as_text() or jax.default_backend() != "cpu"
     expected = jnp.linalg.norm(jax.vmap(every_operation)(starts), axis=1)
     np.testing.assert_allclose(CALLS[call](solve, starts), expected, rtol=1e-4)

@@ -8,9 +8,7 @@ import optax
 import pytest
 
 import mso_jax as mso
-from benchmarks.plain_jax import nested_mdeg
-from mso_jax import Status, engine
-from mso_jax.engine.cpu import threads
+from mso_jax import Status
 from tests.helpers import METHODS, build, rotation
 
 FORSAKEN = mso.problems.forsaken()
@@ -144,77 +142,6 @@ def test_batch_equals_solo_runs_with_any_transformation(method, key):
     for lane in (0, 8):
         solo = mso.solve(F, jax.tree.map(lambda x, lane=lane: x[lane], starts), method, tol=1e-3)
         chex.assert_trees_all_close(solo, jax.tree.map(lambda x, lane=lane: x[lane], batch), atol=1e-5)
-
-
-@pytest.mark.parametrize(("size", "count"), [(3, 5), (40, 7), (40, 3001), (700, 3)])
-def test_dense_linear_batch(size, count):
-    random = np.random.default_rng(0)
-    matrix = np.eye(size) + random.normal(size=(size, size)) / (4 * size**0.5)
-    targets = random.normal(size=(size, count))
-    F = lambda z, A, b: A @ z - b
-    solved = mso.solve_batch(F, np.zeros((count, size)), mso.extragradient(0.4), (matrix, targets), args_axes=(None, 1))
-    assert solved.converged.all()
-    np.testing.assert_allclose(solved.value, np.linalg.solve(matrix, targets).T, atol=1e-4)
-
-
-@pytest.mark.parametrize("count", [1, 5, 100, 20_001])
-@pytest.mark.parametrize("jitted", [False, True])
-def test_every_layout_gives_the_answers_of_nested_loops(count, jitted, key, x64):
-    starts, step = FORSAKEN.box.sample(key, count), 1 / FORSAKEN.lipschitz
-    solve = lambda z: mso.solve_batch(FORSAKEN.operator, z, mso.mdeg(step), tol=1e-6)
-    solved = (jax.jit(solve) if jitted else solve)(starts)
-    points, evals = jax.vmap(nested_mdeg(FORSAKEN.operator, step, 1e-6, 10**5))(starts)
-    assert solved.converged.all() and solved.value.dtype == "float64"
-    np.testing.assert_allclose(solved.value, points, atol=1e-5)
-    assert np.mean((solved.evals <= evals) & (solved.evals > evals - 60)) > 0.99  # it also tests trial points
-
-
-@pytest.mark.parametrize("jitted", [False, True])
-def test_sums_over_shared_data_in_a_large_batch(jitted, key):
-    """jaxlib 0.10.2 fuses this F wrongly under `vmap`, unless it is shielded."""
-    points = np.random.default_rng(0).normal(size=(256, 3)).astype("f4")
-    F = lambda z, xp=jnp: z + xp.sin(points - 2 * (points * z).sum(-1, keepdims=True) * z)[:20].mean(0)
-    starts, solve = mso.Sphere(3).sample(key, 300), lambda z: mso.solve_batch(F, z, mso.gda(0.1), max_evals=1)
-    expected = [np.linalg.norm(F(z, np)) for z in np.asarray(starts)]
-    np.testing.assert_allclose((jax.jit(solve) if jitted else solve)(starts).residual, expected, rtol=1e-4)
-
-
-@pytest.mark.parametrize("size", [4, 32])
-def test_factorisations_inside_f_on_every_core(size, key):
-    """Batched LAPACK calls from several threads deadlock jaxlib 0.10, unless they are shielded."""
-
-    def F(z, xp=jnp):
-        matrix = xp.eye(size) + xp.outer(z, z) / size
-        return xp.linalg.solve(matrix, z - 1) * xp.linalg.eigvalsh(matrix)[-1] * xp.linalg.qr(matrix)[1][0, 0] ** 2 / 4
-
-    starts = jax.random.uniform(key, (32_768 // size + 3, size))
-    solved = mso.solve_batch(F, starts, mso.gda(0.1), tol=0, max_evals=40)
-    expected = [np.linalg.norm(F(z, np)) for z in np.asarray(solved.value[-20:], float)]
-    np.testing.assert_allclose(solved.residual[-20:], expected, rtol=1e-3)
-
-
-@pytest.mark.parametrize(("count", "size"), [(3000, 2), (20_001, 2), (300, 20), (5001, 20)])
-def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):
-    """Each start moves 1 a step from its own whole number to 0, so its count and its end are known."""
-    distances = np.random.default_rng(0).integers(1, 20, count)
-    distances[::97], distances[::1000], distances[-1] = 4000, 90_000, 30_000
-    widths, narrowed = [None], engine.running._narrowed
-    monkeypatch.setattr(engine.running, "_narrowed", lambda *call: widths.append(call[-1]) or narrowed(*call))
-    F = lambda z, label: jnp.sign(z - label)
-    labels = np.arange(count, dtype="f4")
-    starts = np.repeat((labels + distances)[:, None], size, axis=1)
-    solved = mso.solve_batch(F, starts, mso.gda(1.0), (labels,), tol=0, args_axes=0)
-    np.testing.assert_array_equal(solved.evals, distances + 1)
-    np.testing.assert_array_equal(solved.value[:, -1], labels)
-    assert solved.converged.all() and (len(widths) > 1 or jax.default_backend() != "cpu")
-
-
-@pytest.mark.parametrize(("count", "size"), [(30_001, 2), (23, 3000)])
-def test_any_number_of_threads_keeps_the_order(count, size, monkeypatch):
-    monkeypatch.setattr(threads, "_cores", lambda: 5)
-    labels = np.arange(count, dtype="f4")
-    solved = mso.solve_batch(lambda z, c: z - c, np.zeros((count, size)), mso.gda(1.0), (labels,), tol=0, args_axes=0)
-    np.testing.assert_array_equal(solved.value[:, -1], labels)
 
 
 def test_many_small_leaves_act_as_one_vector():

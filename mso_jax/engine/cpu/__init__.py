@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jaxlib
 
 
 class Trick(enum.Flag):
@@ -16,7 +17,8 @@ class Trick(enum.Flag):
     ONE_KERNEL = enum.auto()  # see `kernel.py`
     THREADS = enum.auto()  # see `threads.py`
     WIDE_VECTORS = enum.auto()
-    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS
+    QUICK_COMPILE = enum.auto()
+    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | QUICK_COMPILE
 
 
 _allowed = contextvars.ContextVar("allowed_tricks", default=Trick.ALL)
@@ -41,6 +43,11 @@ def using(allowed: Trick) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def compiler_options() -> dict[str, Any]:
-    """Options that only an outermost `jit` may set. XLA stops at 256-bit vectors unless asked."""
-    return {"xla_cpu_prefer_vector_width": 512} if Trick.WIDE_VECTORS in tricks() else {}
+def compiler_options(optimised: bool = True) -> dict[str, Any]:
+    """Options that only an outermost `jit` may set. Code that is not `optimised` compiles sooner and runs slower."""
+    options: dict[str, Any] = {}
+    if Trick.WIDE_VECTORS in tricks():
+        options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits unless asked
+    if Trick.QUICK_COMPILE in tricks() and jaxlib.__version__.startswith("0.10."):
+        options["xla_cpu_use_fusion_emitters"] = False  # the older emitters, which later releases drop
+    return options if optimised else options | {"xla_backend_optimization_level": 0}

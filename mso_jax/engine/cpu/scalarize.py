@@ -136,7 +136,7 @@ def _rearrange(eqn: core.JaxprEqn, ids: list[np.ndarray]) -> Any:
             return list(np.moveaxis(first, params["axis"], 0))
         case "split":
             return np.split(first, np.cumsum(params["sizes"])[:-1], params["axis"])
-        case "pad" if all(low >= 0 and high >= 0 and not gap for low, high, gap in params["padding_config"]):
+        case "pad" if first.ndim and all(min(low, high) >= 0 == gap for low, high, gap in params["padding_config"]):
             return [np.pad(first, [edges[:2] for edges in params["padding_config"]], constant_values=ids[1])]
     return None
 

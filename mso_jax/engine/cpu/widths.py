@@ -6,6 +6,12 @@ CACHE_BYTES = 192 * 1024
 WORK_PER_THREAD = 500_000
 """Elementwise operations, below which starting a thread costs more than it gains."""
 
+LIGHT_WORK = 3e6
+"""Operations, below which a run takes milliseconds even if its code is not optimised."""
+
+LONGEST_UNOPTIMISED = 2e8
+"""Operations, after which a run that seemed light has earned optimised code."""
+
 _SHARED_CACHE_BYTES = 12 * 1024**2
 _MOST_LANES = 1008  # columns 4,096 bytes apart would compete for the same cache sets
 _KERNEL_LANES = 320  # with no cost for each operation, a block can be narrow enough for L1

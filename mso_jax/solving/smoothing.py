@@ -1,0 +1,67 @@
+"""Proximal steps with their corners rounded off, so that Newton's method need not guess which bounds are active."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mso_jax import domains
+from mso_jax._core.trees import Tree
+from mso_jax.domains import Box, Simplex, Terms
+from mso_jax.domains.levels import newton_level, row_max, row_sum
+
+
+def _ramp(x: jax.Array, width: jax.Array) -> jax.Array:
+    """`max(x, 0)`, smoothed as a logarithmic barrier does: the positive y with `y (y - x) = width^2`."""
+    width = jnp.maximum(width, jnp.finfo(x.dtype).tiny ** 0.5)
+    size = jnp.where(x > 0, x, -x)
+    larger = (size + jnp.hypot(size, 2 * width)) / 2
+    return jnp.where(x > 0, larger, width * (width / larger))
+
+
+def _bounds(box: Box, x: jax.Array) -> list[jax.Array]:
+    return [jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in (box.lower, box.upper)]
+
+
+def _in_box(box: Box, x: jax.Array, width: jax.Array) -> jax.Array:
+    lower, upper = _bounds(box, x)
+
+    def excess(distance: jax.Array, bound: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isfinite(bound), _ramp(jnp.where(jnp.isfinite(bound), distance, 0), width), 0)
+
+    # Outside, it is measured from the nearer bound, which keeps tiny distances to that bound exact.
+    below, above = x < lower, x > upper
+    rise = excess(jnp.where(below, x - lower, lower - x), lower)
+    fall = excess(jnp.where(above, upper - x, x - upper), upper)
+    inside = jnp.where(below, lower, jnp.where(above, upper, x)) + rise - fall
+    return jnp.where(inside < lower, lower, jnp.where(inside > upper, upper, inside))  # by rounding
+
+
+def _in_simplex(x: jax.Array, step: jax.Array, width: jax.Array) -> jax.Array:
+    level = newton_level(lambda level: row_sum(_ramp(x - step * level, width)) - 1, row_max((x - 1) / step))
+    return _ramp(x - step * level, width)
+
+
+def smoothed_prox(terms: Terms, point: Tree, steps: Tree, widths: Tree) -> Tree:
+    """`domains.prox`, which it equals where the widths are 0. Only boxes and simplices have many corners."""
+
+    def of_part(part: Any, *subtrees: Tree) -> Tree:
+        if type(part) not in (Box, Simplex):
+            return domains.prox(part, *subtrees[:2])
+        if isinstance(part, Box):
+            return jax.tree.map(lambda x, _, width: _in_box(part, x, width), *subtrees)
+        return jax.tree.map(_in_simplex, *subtrees)
+
+    return domains.map_parts(of_part, terms, point, steps, widths)
+
+
+def room(terms: Terms, point: Tree) -> Tree:
+    """The distance between the bounds of each coordinate that is smoothed, and 0 for the others."""
+
+    def of_array(part: Any, x: jax.Array) -> jax.Array:
+        if type(part) is not Box:
+            return jnp.full_like(x, type(part) is Simplex)
+        lower, upper = _bounds(part, x)
+        return jnp.where(jnp.isfinite(lower) | jnp.isfinite(upper), upper - lower, 0)
+
+    return domains.map_parts(lambda part, subtree: jax.tree.map(lambda x: of_array(part, x), subtree), terms, point)
