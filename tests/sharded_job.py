@@ -21,7 +21,7 @@ def job(mesh, folder):
         lambda x: ((x**2 - 1) ** 2 + 0.1 * x * np.array([1, 2])).sum(), problem.box, key, mesh=mesh
     )
     results = {
-        "solve": mso.solve_batch(problem.operator, starts, mso.mdeg(0.02), mesh=mesh).value,
+        "solve": mso.solve_batch(problem.operator, starts, mso.mdeg(0.02), tol=1e-4, mesh=mesh).value,
         "rollout": prox.rollout(starts, np.ones(6), mesh=mesh),
         "minima": minima.points,
         "equilibria": mso.find_equilibria(problem.operator, problem.box, key, mesh=mesh).points,
@@ -29,7 +29,7 @@ def job(mesh, folder):
         "cuts": max_cut(1 - np.eye(4), key, max_starts=1, mesh=mesh).points,
     }
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        results["in context"] = mso.solve_batch(problem.operator, starts, mso.gda(0.02), mesh=mesh).value
+        results["in context"] = mso.solve_batch(problem.operator, starts, mso.gda(0.02), tol=1e-4, mesh=mesh).value
     placed = jax.device_put(starts[:1000].astype("f4"), mesh and jax.NamedSharding(mesh, jax.P("host")))
     results["already sharded"] = mso.solve_batch(problem.operator, placed, mso.gda(0.02)).value
     return {

@@ -1,7 +1,6 @@
 """Replaying a traced program in float64, which shows what its float32 arithmetic hides."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,27 +49,6 @@ def widened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
     with jax.enable_x64():
         inputs = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in program.in_avals]  # type: ignore[attr-defined]
         return jax.make_jaxpr(functools.partial(_replay, program))(*inputs)
-
-
-def call_with_wide_parts(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function that turns on `jax.enable_x64()` inside, so that a later `vmap` keeps those parts wide."""
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-
-    def protected(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        wrapped = jax.custom_batching.custom_vmap(function)
-
-        @wrapped.def_vmap
-        def rule(size: int, batched: list[bool], *leaves: Any) -> tuple[list[Any], list[bool]]:
-            with jax.enable_x64():
-                results = protected(jax.vmap(function, [0 if flag else None for flag in batched]))(*leaves)
-            return results, [True] * len(results)
-
-        return wrapped
-
-    def replay(*leaves: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(traced.jaxpr, leaves[: len(traced.consts)], *leaves[len(traced.consts) :])
-
-    return jax.tree.unflatten(jax.tree.structure(shapes), protected(replay)(*traced.consts, *jax.tree.leaves(args)))
 
 
 def _closed(program: core.Jaxpr | core.ClosedJaxpr) -> core.ClosedJaxpr:

@@ -115,7 +115,8 @@ def _goes_on(plan: Plan, block: Block, rounds: Any) -> jax.Array:
 
 
 def _record(results: Columns, position: jax.Array, latest: Columns) -> Columns:
-    return [old.at[position].set(new, mode="drop", wrap_negative_indices=False) for old, new in zip(results, latest)]
+    rows = [jnp.asarray(old).at[position] for old in results]
+    return [row.set(new, mode="drop", wrap_negative_indices=False) for row, new in zip(rows, latest)]
 
 
 def advance(

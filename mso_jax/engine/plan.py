@@ -138,7 +138,7 @@ def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bo
     narrows = eager and pace.uneven and not pace.keeps_lane and not on_mesh
 
     scalars = cpu.Trick.SCALARS in tricks and widths.is_worth_scalars(trees.size(traces.state), count)
-    scalars = scalars and traces.is_small and not light
+    scalars = scalars and traces.is_small and not light and (work >= widths.LIGHT_WORK or traces.is_plain)
     one_kernel = scalars and cpu.Trick.ONE_KERNEL in tricks and traces.is_plain
     if pace.keeps_lane:
         width = count

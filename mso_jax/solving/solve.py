@@ -14,7 +14,7 @@ from mso_jax._core import trees
 from mso_jax._core.checks import check_between
 from mso_jax._core.functions import BoundFunction, OwnArgs
 from mso_jax._core.trees import Tree
-from mso_jax._core.widening import call_with_wide_parts
+from mso_jax._core.wide_call import call_with_wide_parts
 from mso_jax.domains import Domains, Terms
 from mso_jax.domains.constraints import Constraints
 from mso_jax.engine.compiling import is_eager, tuned_jit

@@ -66,11 +66,20 @@ def accelerator_layout():
 def test_solves_lower_for_accelerators(name):
     F, domain = (lambda z, A: (A @ z[0], z[1])), (mso.Simplex(20), mso.Ball(2))
     starts = (jnp.ones((7, 20)), jnp.ones((7, 2)))
-    assert_portable(lambda A: mso.solve_batch(F, starts, build(name), (A,), domain), jnp.eye(20))
+    assert_portable(lambda A: mso.solve_batch(F, starts, build(name), (A,), domain, tol=1e-4), jnp.eye(20))
+
+
+@pytest.mark.usefixtures("accelerator_layout")
+def test_every_stage_of_the_default_solver_lowers_for_accelerators():
+    rules = mso.Constraints(at_most=lambda z, A: z[0] - z[1])
+    solve = lambda A: mso.solve_batch(lambda z, A: A @ z, A, None, (A,), mso.Simplex(20), constraints=rules)
+    assert_portable(lambda A: solve(A).value, jnp.eye(20))
 
 
 def test_implicit_gradients_lower_for_accelerators():
-    assert_portable(jax.grad(lambda c: mso.solve(lambda z: z**2 - c, jnp.ones(3)).value.sum()), 2.0)
+    assert_portable(
+        jax.grad(lambda c: mso.solve(lambda z: z**2 - c, jnp.ones(3), mso.gda(0.1), tol=1e-4).value.sum()), 2.0
+    )
 
 
 def test_accelerator_layout_gives_the_same_answers(accelerator_layout, monkeypatch):

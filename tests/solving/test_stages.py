@@ -77,7 +77,13 @@ def test_the_budget_holds_across_stages(budget):
 
 
 def test_every_stage_runs_under_jit_and_vmap(quick_compiling):
-    F = lambda z, unit: jnp.array([[1, 0.999, 0], [0.999, 1, 0], [0, 0, 1]]) @ (z / unit - 1) / unit
+    """F's operations have rules that JAX traces only when it batches or lowers them."""
+
+    def F(z, unit):
+        error = jnp.cumsum(jnp.diff(z / unit - 1, prepend=0))
+        jax.debug.callback(lambda _: None, error)
+        return jnp.array([[1, 0.999, 0], [0.999, 1, 0], [0, 0, 1]]) @ error.at[2].add(jax.lax.erf(error[2])) / unit
+
     units = np.array([[1, 1, 1], [1e-3, 1, 1e3]], "f4")
     solved = jax.jit(jax.vmap(lambda unit: mso.solve(F, 3 * unit * np.arange(3), args=(unit,))))(units)
     assert solved.converged.all()

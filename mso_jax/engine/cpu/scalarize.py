@@ -176,7 +176,7 @@ def _on_scalars(eqn: core.JaxprEqn, inputs: list[Value]) -> list[list[Any]] | No
         return [_contract(eqn, inputs[0].grid, inputs[1].grid)]
     ends = np.cumsum([aval.size for aval in avals[: len(inputs)]])
     ids = [np.arange(end - aval.size, end).reshape(aval.shape) for end, aval in zip(ends, avals)]
-    moved = _rearrange(eqn, ids) if ids else None
+    moved = _rearrange(eqn, ids) if name in _MOVES else None
     if moved is None:
         return None
     elements = [element for value in inputs for element in value.grid.flat]
