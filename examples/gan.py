@@ -39,16 +39,11 @@ def game_value(gan, key):
     return jnp.mean(nnx.log_sigmoid(judge(real)) + nnx.log_sigmoid(-judge(fake)))
 
 
-def is_critic(params):
-    return jax.tree.map_with_path(lambda path, _: "critic" in jax.tree_util.keystr(path), params)
-
-
+CRITIC = nnx.PathContains("critic")
 METHODS = {
-    "ExtraAdam": lambda rate: optax.chain(
-        mso.ascend(is_critic), optax.scale_by_adam(0.0, 0.99), mso.extragradient(rate)
-    ),
-    "simultaneous Adam": lambda rate: optax.chain(mso.ascend(is_critic), optax.adam(rate, 0.0, 0.99)),
-    "optimistic Adam": lambda rate: optax.chain(mso.ascend(is_critic), optax.optimistic_adam_v2(rate, b1=0.0, b2=0.99)),
+    "ExtraAdam": lambda rate: optax.chain(mso.ascend(CRITIC), mso.extra_adam(rate, b2=0.99)),
+    "simultaneous Adam": lambda rate: optax.chain(mso.ascend(CRITIC), optax.adam(rate, 0.0, 0.99)),
+    "optimistic Adam": lambda rate: optax.chain(mso.ascend(CRITIC), optax.optimistic_adam_v2(rate, b1=0.0, b2=0.99)),
 }
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator, load_prox
     from mso_jax.learned.trainer import TrainingError
     from mso_jax.learned.training import train_gol, train_prox
+    from mso_jax.search.certificate import best_responses
     from mso_jax.search.equilibria import find_equilibria
     from mso_jax.search.minima import find_minima
     from mso_jax.search.particles import particle_descent
@@ -36,6 +37,7 @@ _ON_FIRST_USE = {
     "TrainingError": "learned.trainer",
     "train_gol": "learned.training",
     "train_prox": "learned.training",
+    "best_responses": "search.certificate",
     "find_equilibria": "search.equilibria",
     "find_minima": "search.minima",
     "particle_descent": "search.particles",
@@ -73,6 +75,7 @@ __all__ = [
     "adaptive_eg_plus",
     "ascend",
     "auto_eg",
+    "best_responses",
     "diagnose",
     "eg_plus",
     "extragradient",

@@ -16,14 +16,14 @@ from mso_jax.minmax.hyperparameters import reusable
 Operator: TypeAlias = Callable[..., Tree]
 
 
-def _players(z: Tree, count: int) -> list[Tree]:
+def players_of(z: Tree, count: int) -> list[Tree]:
     sized = isinstance(z, tuple | list) or getattr(z, "ndim", 0) > 0
     if not sized or len(z) != count:
         raise ValueError(f"z must be a tuple with one entry for each of {count} players, got {trees.describe(z)}")
     return list(z)
 
 
-def _packed_like(z: Tree, fields: Sequence[Tree]) -> Tree:
+def packed_like(z: Tree, fields: Sequence[Tree]) -> Tree:
     if isinstance(z, tuple | list):
         return jax.tree.unflatten(jax.tree.structure(z), jax.tree.leaves(fields))
     return jnp.stack(fields)
@@ -42,8 +42,8 @@ def saddle_operator(f: Callable[..., Any]) -> Operator:
     gradient = jax.grad(scalar_valued(f, "f"), argnums=(0, 1))
 
     def operator(z: Tree, *args: Any) -> Tree:
-        descent, ascent = gradient(*_players(z, 2), *args)
-        return _packed_like(z, (descent, jax.tree.map(jnp.negative, ascent)))
+        descent, ascent = gradient(*players_of(z, 2), *args)
+        return packed_like(z, (descent, jax.tree.map(jnp.negative, ascent)))
 
     return operator
 
@@ -65,8 +65,8 @@ def _game_operator(*losses: Callable[..., Any]) -> Operator:
     gradients = [jax.grad(scalar_valued(loss, f"losses[{i}]"), argnums=i) for i, loss in enumerate(losses)]
 
     def operator(z: Tree, *args: Any) -> Tree:
-        players = _players(z, len(gradients))
-        return _packed_like(z, [gradient(*players, *args) for gradient in gradients])
+        players = players_of(z, len(gradients))
+        return packed_like(z, [gradient(*players, *args) for gradient in gradients])
 
     return operator
 
