@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 @pytest.mark.parametrize("case", [*games.planar_cases(1000)], ids=lambda case: case.name)
-def test_converges_on_test_problems_and_moved_copies(case):
+def test_converges_on_test_problems_and_moved_copies(case, quick_compiling):
     assert mso.solve_batch(case.operator, case.starts, args=case.args).converged.mean() >= 0.99
 
 
@@ -40,16 +40,16 @@ def test_wells_ends_only_at_nash_equilibria(key):
 
 
 @pytest.mark.parametrize("size", [1, 3, 6, 20])
-def test_minimisation_avoids_saddles_and_maxima(size):
+def test_minimisation_avoids_saddles_and_maxima(size, quick_compiling):
     random = np.random.default_rng(size)
     turn, weights = games.rotation(random, size), np.geomspace(1, 10, size)
     f = lambda x: jnp.sum(weights * ((turn @ x) ** 2 - 1) ** 2) + jnp.sin(2 * x).sum()
     solved = mso.solve_batch(jax.grad(f), random.uniform(-2, 2, (500, size)))
     assert solved.converged.all()
-    assert np.linalg.eigvalsh(jax.vmap(jax.hessian(f))(solved.value)).min() > 0
+    assert np.linalg.eigvalsh(jax.jit(jax.vmap(jax.hessian(f)))(solved.value)).min() > 0
 
 
-def test_returns_from_where_f_is_undefined():
+def test_returns_from_where_f_is_undefined(quick_compiling):
     assert mso.solve(lambda z: jnp.log(z), 50.0).value == pytest.approx(1)
 
 

@@ -34,7 +34,7 @@ def test_no_step_sizes_past_the_limit():
         mso.n_step_sizes(-0.64)
 
 
-def test_only_two_steps_solve_the_first_example(key):
+def test_only_two_steps_solve_the_first_example(key, quick_compiling):
     problem = problems.quadratic()
     solve = lambda method: mso.solve_batch(problem.operator, problem.box.sample(key, 16), method, tol=1e-4)
     assert solve(mso.n_step_eg(mso.n_step_sizes(problem.rho), problem.rho)).converged.all()
@@ -106,11 +106,13 @@ def test_problem_constants(name, x64):
     problem = getattr(problems, name)()
     ticks = np.linspace(problem.box.lower[0], problem.box.upper[0], 600)
     grid = np.stack(np.meshgrid(ticks, ticks), axis=-1).reshape(-1, 2)
-    slopes = np.linalg.norm(jax.vmap(jax.jacfwd(problem.operator))(grid), 2, axis=(1, 2))
+    measure = jax.jit(jax.vmap(lambda z: (problem.operator(z), jax.jacfwd(problem.operator)(z))))
+    values, jacobians = jax.device_get(measure(np.vstack([grid, problem.solutions])))
+    values, at_solutions = np.split(values, [len(grid)])
+    slopes = np.linalg.norm(jacobians, 2, axis=(1, 2))
     assert slopes.max() == pytest.approx(problem.lipschitz, rel=1e-3)
-    np.testing.assert_allclose(jax.vmap(problem.operator)(problem.solutions), 0, atol=1e-6)
+    np.testing.assert_allclose(at_solutions, 0, atol=1e-6)
     if problem.rho is not None:
-        values = np.asarray(jax.vmap(problem.operator)(grid))
         ratios = np.sum(values * (grid - problem.solutions), axis=1) / np.sum(values**2, axis=1)
         assert ratios.min() == pytest.approx(problem.rho, rel=2e-3)
 
