@@ -11,8 +11,14 @@ import numpy as np
 
 from mso_jax.learned import storage
 from mso_jax.learned.operator import ProxOperator, from_file
+from mso_jax.learned.solved import Score
 from mso_jax.learned.storage import PathLike
 from mso_jax.learned.update import Progress
+
+
+def recorded_settings(path: PathLike | None) -> dict[str, Any]:
+    """The settings of the run that wrote a checkpoint; empty if there is none."""
+    return storage.read(path)[0].get("training", {}) if path is not None and pathlib.Path(path).exists() else {}
 
 
 class Checkpoint:
@@ -24,6 +30,9 @@ class Checkpoint:
 
     def operator(self, state: Progress) -> ProxOperator:
         return dataclasses.replace(self._untrained, weights=state.model.weights, losses=state.losses[: int(state.step)])
+
+    def record(self, score: Score | None) -> None:
+        self._untrained = dataclasses.replace(self._untrained, score=score)
 
     def resume(self, fresh: Progress) -> Progress:
         if self._path is None or not pathlib.Path(self._path).exists():

@@ -32,6 +32,7 @@ class Family:
             the summary is the observed task, flattened and standardised, and the context is that task.
         probe: `(context, x)` to `(features, frame)`: a vector for the network, and None or a matrix of
             shape (size of x, k) whose columns the network mixes to make its step.
+        is_game: Whether `objective` is the operator F of a game; see `of_game`.
     """
 
     objective: Callable[[Tree, Tree], Any]
@@ -46,6 +47,24 @@ class Family:
     augment: Callable[[Tree, jax.Array], Tree] | None = None
     encoder: Callable[[Any], Any] | None = None
     probe: Callable[[Tree, Tree], tuple[jax.Array, jax.Array | None]] | None = None
+    is_game: bool = False
+
+    @classmethod
+    def of_game(
+        cls,
+        F: Callable[[Tree, Tree], Tree],
+        domain: Domains,
+        sample_task: Callable[[jax.Array], Tree] | None = None,
+        *,
+        name: str | None = None,
+    ) -> "Family":
+        """The games with operator `F(z, task)`. Its trained operator has `find_equilibria`, unstable ones included.
+
+        `dataclasses.replace` sets any other attribute.
+        """
+        if not callable(F):
+            raise TypeError(f"F must be a function of (z, task), got {type(F).__name__}")
+        return cls(F, domain, sample_task, name=name, is_game=True)
 
     def __post_init__(self) -> None:
         if not callable(self.objective):
@@ -69,4 +88,6 @@ class Family:
 
     def value(self, flat: jax.Array, task: Tree) -> jax.Array:
         """The objective at a flat point."""
+        if self.is_game:
+            raise ValueError("a family of games has no objective to descend; train it with train_prox's defaults")
         return scalar_valued(self.objective, "objective")(self.space.unflatten(flat), task)

@@ -15,6 +15,8 @@ from mso_jax.search.space import Space
 
 _NEARER = 0.7  # in squared distance
 _PULL_LIMIT = 0.05  # of weight x half the domain's side
+_NEARBY_SHARE, _NEARBY = 0.25, (0.003, 0.1)  # of starts, and their distances from a solution over the extent
+_SMOOTHING = 1e-3  # of the extent: nearer than this, the pull fades
 _FADE = 1 / 3  # the share of training over which the first weight fades
 
 
@@ -65,7 +67,7 @@ class Descend(Lesson):
         weight = jnp.float32(self.weight * (self.first_weight / self.weight) ** jnp.maximum(1 - done / _FADE, 0))
         pull += (weight - self.weight) * (output - x)
         if first and self.first_weight > self.weight:
-            pull = self._back_to_own_basin(x, output, loss, pull, weight)
+            pull = self._back_to_own_basin(space, x, output, loss, pull, weight)
         side = float(space.extent.mean())
         return loss, pull / (self._strength(pull, weight, side) * side)
 
@@ -73,18 +75,18 @@ class Descend(Lesson):
         return jnp.hypot(_PULL_LIMIT * weight * side / 2, jnp.linalg.norm(pull, axis=-1, keepdims=True))
 
     def _back_to_own_basin(
-        self, x: jax.Array, output: jax.Array, loss: jax.Array, pull: jax.Array, weight: jax.Array
+        self, space: Space, x: jax.Array, output: jax.Array, loss: jax.Array, pull: jax.Array, weight: jax.Array
     ) -> jax.Array:
         """Pulls a start towards another start's output, if that is nearer and has a lower proximal loss.
 
         A gradient never leads out of a wrong basin, so without this the borders between basins drift until one is gone.
         """
-        squares = jnp.sum((x[:, None] - output[None]) ** 2, axis=-1)
+        squares = jnp.sum(space.offset(x[:, None], output[None]) ** 2, axis=-1)
         own = jnp.diag(squares)
         nearer = (squares < _NEARER * own[:, None]) & jnp.isfinite(loss)[None]
         losses = jnp.where(nearer, loss[None] + self.weight / 2 * (squares - own[None]), jnp.inf)
         strayed = losses.min(axis=1) < loss
-        return jnp.where(strayed[:, None], weight * (output - output[losses.argmin(axis=1)]), pull)
+        return jnp.where(strayed[:, None], weight * space.offset(output, output[losses.argmin(axis=1)]), pull)
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["measure"], meta_fields=["weight", "first_weight"])
@@ -95,6 +97,36 @@ class Guess(Descend):
         return self.weight * side
 
     def _back_to_own_basin(
-        self, x: jax.Array, output: jax.Array, loss: jax.Array, pull: jax.Array, weight: jax.Array
+        self, space: Space, x: jax.Array, output: jax.Array, loss: jax.Array, pull: jax.Array, weight: jax.Array
     ) -> jax.Array:
         return pull
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Match(Lesson):
+    """Sends each point to the known solution nearest to it: the proximal operator of the set of solutions.
+
+    That target depends on the input, not on the network, so no solution is given up. The loss is the distance and not
+    its square, so that a point on the border between two solutions goes to one, and not to their mean.
+    """
+
+    def starts(self, space: Space, key: jax.Array, tasks: Tree, shape: tuple[int, int]) -> jax.Array:
+        """Some lie near a solution, so that those which few uniform starts reach are learned too."""
+        solutions, cube = tasks["solutions"], jax.random.uniform(key, (*shape, space.size + 3), jnp.float32)
+        nearby, choice, spread, u = cube[..., :1], cube[..., 1], cube[..., 2:3], cube[..., 3:]
+        counts = jnp.isfinite(solutions[..., :1]).sum(axis=1, dtype=jnp.float32)
+        chosen = jnp.take_along_axis(solutions, (choice * counts).astype(jnp.int32)[..., None], axis=1)
+        offsets = _NEARBY[0] * (_NEARBY[1] / _NEARBY[0]) ** spread * (2 * u - 1) * space.extent[None, None]
+        uniform, near = jax.vmap(jax.vmap(space.from_unit))(u), jax.vmap(jax.vmap(space.project))(chosen + offsets)
+        return jnp.where(nearby < _NEARBY_SHARE, near, uniform)
+
+    def teach(
+        self, space: Space, x: jax.Array, output: jax.Array, task: Tree, first: bool, done: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        extent = space.extent[None]
+        offsets = space.offset(task["solutions"][None], x[:, None])
+        nearest = jnp.nanargmin(jnp.sum((offsets / extent[None]) ** 2, axis=-1), axis=1)
+        miss = (output - x - jnp.take_along_axis(offsets, nearest[:, None, None], axis=1)[:, 0]) / extent
+        distance = jnp.linalg.norm(miss, axis=-1)
+        return distance, miss / (jnp.hypot(distance, _SMOOTHING)[:, None] * extent)

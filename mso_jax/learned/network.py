@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mso_jax import domains
 from mso_jax._core.trees import Tree
 from mso_jax.learned.family import Family
 
@@ -85,14 +84,9 @@ class Block(nnx.Module):
         return hidden + apply(self.out, nnx.relu(apply(self.gate, unit)) * (apply(self.value, unit) + shift))
 
 
-def _is_angle(family: Family) -> np.ndarray:
-    kinds = [np.full(part.shape, isinstance(part, domains.Periodic)).ravel() for part in domains.parts(family.domain)]
-    return np.concatenate(kinds)
-
-
 def _point_inputs(family: Family, x: jax.Array) -> jax.Array:
     """Coordinates with unit spread. An angle becomes a point on a circle, so that the network sees no seam."""
-    shares, is_angle = (x - family.space.center[None]) / family.space.extent[None], _is_angle(family)
+    shares, is_angle = (x - family.space.center[None]) / family.space.extent[None], family.space.periodic
     if not is_angle.any():
         return shares / _UNIFORM_SPREAD
     angles = 2 * np.pi * shares[:, is_angle]
@@ -111,7 +105,7 @@ class ProxNetwork(nnx.Module):
 
     def __init__(self, family: Family, architecture: Architecture, rngs: nnx.Rngs) -> None:
         self.encoder = Standardise(architecture.summary_size) if family.encoder is None else family.encoder(rngs)
-        self.point_size = family.space.size + int(_is_angle(family).sum()) + architecture.feature_size
+        self.point_size = family.space.size + int(family.space.periodic.sum()) + architecture.feature_size
 
     def prepare(self, summary: jax.Array) -> Tree:
         """The share of the work that depends on the task alone."""

@@ -14,21 +14,24 @@ from jax.sharding import Mesh
 from mso_jax import domains
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.learned import storage
+from mso_jax.engine.compiling import is_eager
+from mso_jax.learned import polishing, storage
 from mso_jax.learned.family import Family
 from mso_jax.learned.network import Architecture, Model, NetworkFactory, ProxNetwork, skeleton
 from mso_jax.learned.rollout import Rollout, roll_out
 from mso_jax.learned.signature import Signature
+from mso_jax.learned.solved import Score
 from mso_jax.learned.storage import PathLike
-from mso_jax.search.clusters import cluster_points
-from mso_jax.search.found import Minima
-from mso_jax.search.minima import polish_minima
+from mso_jax.search.found import Equilibria, Minima
+
+_STARTS = 1000
+_STARTS_PER_ROW, _LEAST_STARTS = 8, 64  # for a result of fixed size
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["weights", "losses", "signature"],
-    meta_fields=["family", "architecture", "proximal_weight", "factory"],
+    meta_fields=["family", "architecture", "proximal_weight", "factory", "score"],
 )
 @dataclasses.dataclass(frozen=True, repr=False)
 class ProxOperator:
@@ -37,11 +40,12 @@ class ProxOperator:
     Attributes:
         family: The problems that it was trained on.
         architecture: The network's sizes.
-        proximal_weight: lam in `argmin_y f(y) + lam |y - x|^2 / 2`.
+        proximal_weight: lam in `argmin_y f(y) + lam |y - x|^2 / 2`; None if it learned from solved tasks.
         weights: The network's `nnx.State`.
         losses: The training loss at each step.
         factory: The `network=` that it was trained with.
         signature: For a family with no name, a few of its values, by which `load_prox` knows it.
+        score: How it did on unseen tasks when training ended: `.reached` and `.error`. None if it was not scored.
     """
 
     family: Family
@@ -51,10 +55,13 @@ class ProxOperator:
     losses: Any
     factory: NetworkFactory | None = None
     signature: Signature | None = None
+    score: Score | None = None
 
     def __repr__(self) -> str:
+        weight = "from solved tasks" if self.proximal_weight is None else f"lam={self.proximal_weight:.3g}"
         sizes = f"{trees.size(self.weights)} weights, {len(self.losses)} steps"
-        return f"ProxOperator({self.family.name or 'unnamed family'}, lam={self.proximal_weight:.3g}, {sizes})"
+        score = "" if self.score is None else f"; {self.score}"
+        return f"ProxOperator({self.family.name or 'unnamed family'}, {weight}, {sizes}{score})"
 
     @property
     def model(self) -> Model:
@@ -84,28 +91,57 @@ class ProxOperator:
         return roll_out(self.model, x0, task, Rollout(steps, keep_path=True))
 
     def find_minima(
-        self, task: Tree, key: jax.Array, *, starts: int = 1000, steps: int = 5, polish: bool | None = None
+        self,
+        task: Tree,
+        key: jax.Array,
+        *,
+        size: int | None = None,
+        starts: int | None = None,
+        steps: int = 5,
+        polish: bool | None = None,
     ) -> Minima:
-        """The distinct minima of one task: a rollout from uniform starts, then polishing and merging.
+        """The distinct minima of one task: a rollout from uniform starts, then merging and polishing.
 
-        `complete` is False if some minimum was reached from only one start, so that more starts may find more.
+        `complete` is False, because a network gives no sign of a solution that it misses; `score` says how often.
 
         Args:
             task: A whole task, or with `polish=False` only its observed part.
             key: A random key.
-            starts: How many starts to roll out.
+            size: Fixes the result's shape, as for `mso.find_minima`. It then works under `jit` and `vmap`.
+            starts: How many starts to roll out. None is 1,000, or with `size` 8 for each row and at least 64.
             steps: The length of the rollout.
             polish: Whether to descend on the objective and verify each minimum. Without it, points are
                 clusters of the rollout, ranked by `shares`, and their values are NaN. None polishes if
                 the task is whole.
         """
-        family, task = self.family, trees.lists_as_arrays(task)
+        if self.family.is_game:
+            raise TypeError("this operator is for a family of games; use find_equilibria")
+        task = trees.lists_as_arrays(task)
         if polish is None:
-            polish = family.observe is None or not self._is_observed_part(task)
-        ends = self.rollout(_sample(family.domain, key, starts), family.observed(task) if polish else task, steps)
-        if not polish:
-            return cluster_points(family.domain, ends, family.embed)
-        return polish_minima(family.objective, family.domain, ends, key, (task,), family.embed)
+            polish = self.family.observe is None or not self._is_observed_part(task)
+        ends = self._ends(self.family.observed(task) if polish else task, key, size, starts, steps)
+        return (
+            polishing.polish(self.family, ends, task, key, size) if polish else polishing.merge(self.family, ends, size)
+        )
+
+    def find_equilibria(
+        self, task: Tree, key: jax.Array, *, size: int | None = None, starts: int | None = None, steps: int = 5
+    ) -> Equilibria:
+        """As `find_minima`, for a `Family.of_game`: the distinct, polished and verified equilibria of one task."""
+        if not self.family.is_game:
+            raise TypeError("this operator is for a family of objectives; use find_minima, or train a Family.of_game")
+        task = trees.lists_as_arrays(task)
+        ends = self._ends(self.family.observed(task), key, size, starts, steps)
+        return polishing.polish(self.family, ends, task, key, size)
+
+    def _ends(self, observed: Tree, key: jax.Array, size: int | None, starts: int | None, steps: int) -> Tree:
+        if size is None and not is_eager():
+            raise ValueError("under jit or vmap, give size=: the most solutions to list")
+        for name, count in {"size": size, "starts": starts}.items():
+            if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+                raise ValueError(f"{name} must be a positive Python integer, got {count!r}")
+        starts = starts or (_STARTS if size is None else max(_LEAST_STARTS, _STARTS_PER_ROW * size))
+        return self.rollout(_sample(self.family.domain, key, starts), observed, steps)
 
     def _is_observed_part(self, task: Tree) -> bool:
         return tuple(map(np.shape, jax.tree.leaves(task))) == self.architecture.task_shapes and not _is_whole(
@@ -119,6 +155,7 @@ class ProxOperator:
             "domain": _domain_kinds(self.family),
             "architecture": self.architecture._asdict(),
             "proximal_weight": self.proximal_weight,
+            "score": self.score and dataclasses.asdict(self.score),
             "task_layout": self.signature and self.signature.layout,
         }
 
@@ -197,7 +234,8 @@ def from_file(
     arrays = storage.restore("network", nnx.to_pure_dict(shapes), tensors, path)
     weights = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(arrays))
     losses, signature = jnp.asarray(tensors["losses"]), _saved_signature(header, tensors)
-    return ProxOperator(family, architecture, header["proximal_weight"], weights, losses, factory, signature)
+    score = Score(**header["score"]) if header.get("score") else None
+    return ProxOperator(family, architecture, header["proximal_weight"], weights, losses, factory, signature, score)
 
 
 def load_prox(path: PathLike, family: Family, *, network: NetworkFactory | None = None) -> ProxOperator:

@@ -38,7 +38,7 @@ def _rollout(model: Model, x0: Tree, task: Tree, share: Any, job: Rollout) -> Tr
 
         def block(x: jax.Array) -> jax.Array:
             end, path = jax.lax.scan(step, x, length=job.steps)
-            return end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1)
+            return space.wrap(end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1))
 
         return map_blocks(block, starts, row_bytes)
 

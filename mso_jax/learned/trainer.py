@@ -5,7 +5,7 @@ import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from mso_jax.learned.lessons import Lesson
 from mso_jax.learned.network import Model, NetworkFactory, Standardise, architecture_for, build
 from mso_jax.learned.operator import ProxOperator
 from mso_jax.learned.signature import Signature
+from mso_jax.learned.solved import Score, Solved
 from mso_jax.learned.storage import PathLike
 from mso_jax.learned.tasks import TaskSource, draw, drawing, progress_bar
 from mso_jax.learned.update import Course, Progress, Recipe, train_until, trainable
@@ -46,7 +47,7 @@ class TrainingError(FloatingPointError):
 class Options:
     """The keywords that every way of training takes. `train_prox` describes them."""
 
-    steps: int = 10_000
+    steps: int | None = None
     tasks: Any = None
     checkpoint: PathLike | None = None
     progress: bool = True
@@ -63,7 +64,7 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("steps", "width", "blocks", "batch_tasks", "batch_points", "rollout_steps"):
             count = getattr(self, name)
-            if not (isinstance(count, int) and count >= 1) and (name, count) != ("width", None):
+            if not (isinstance(count, int) and count >= 1) and (name, count) not in (("steps", None), ("width", None)):
                 raise ValueError(f"{name} must be a positive integer, got {count!r}")
         check_between("learning_rate", self.learning_rate, low=0)
         if self.network is not None and (not callable(self.network) or isinstance(self.network, nnx.Module)):
@@ -73,7 +74,17 @@ class Options:
             raise ValueError(f"batch_tasks must be a multiple of the mesh's {devices} devices, got {self.batch_tasks}")
 
 
-draw_batch = tuned_jit(draw, static_argnums=3)
+class Plan(NamedTuple):
+    """A way of training."""
+
+    lesson_for: Callable[[Tree], Lesson]  # from the form of a task
+    source: TaskSource
+    steps: int
+    weight: float | None
+    settings: dict[str, Any]  # that a checkpoint must share to be resumed
+
+
+_draw_batch = tuned_jit(draw, static_argnums=3)
 
 
 class Trainer:
@@ -94,21 +105,25 @@ class Trainer:
     def draw(self, key: jax.Array, count: int) -> tuple[Tree, Tree]:
         """Tasks, and their observed parts."""
         pool = self.source.pool_at(0)
-        return draw_batch(drawing(self.family, pool, key), pool, key, count)
+        return _draw_batch(drawing(self.family, pool, key), pool, key, count)
 
-    def fit(
-        self, lesson_for: Callable[[Tree], Lesson], source: TaskSource, settings: dict[str, Any], weight: float | None
-    ) -> ProxOperator:
-        """Trains by the lesson that `lesson_for` gives for the form of a task. A checkpoint records `settings`."""
+    def fit(self, plan: Plan, unseen: Solved | None = None) -> ProxOperator:
+        """Trains by the plan, and scores the operator on any unseen tasks."""
         family, options = self.family, self.options
-        recipe = Recipe(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe)})
+        recipe = Recipe(
+            plan.steps, options.batch_tasks, options.batch_points, options.rollout_steps, options.learning_rate
+        )
         signature = Signature.of(family, self.examples)
-        untrained = ProxOperator(family, self._architecture, weight, None, None, options.network, signature)
-        run = Checkpoint(options.checkpoint, {"seed": self._seed, **settings, **dataclasses.asdict(recipe)}, untrained)
+        untrained = ProxOperator(family, self._architecture, plan.weight, None, None, options.network, signature)
+        run = Checkpoint(
+            options.checkpoint, {"seed": self._seed, **plan.settings, **dataclasses.asdict(recipe)}, untrained
+        )
         state = run.resume(jax.device_get(_start(untrained.model, recipe, self._network_key, self._observed)))
         try:
-            for state in self._chunks(recipe, state, source, lesson_for):  # noqa: B020
+            for state in self._chunks(recipe, state, plan.source, plan.lesson_for):  # noqa: B020
                 run.save(state, if_older_than=_CHECKPOINT_SECONDS)
+            if unseen is not None and not state.failed:
+                run.record(Score.of(state.model, unseen, self._network_key))
         finally:
             run.save(state)
         return _conclude(recipe, state, jax.device_put(run.operator(state)))
@@ -160,5 +175,5 @@ def _conclude(recipe: Recipe, state: Progress, prox: ProxOperator) -> ProxOperat
         message = (
             f"the loss or its gradient was not finite at {100 * share:.2g}% of the training points, which were skipped"
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     return prox

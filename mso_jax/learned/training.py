@@ -3,22 +3,35 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax._core.checks import check_between
+from mso_jax.learned.checkpoint import recorded_settings
 from mso_jax.learned.family import Family
-from mso_jax.learned.lessons import Descend
+from mso_jax.learned.lessons import Descend, Match
 from mso_jax.learned.losses import GradientLoss, PointLoss, ProximalLoss, typical_slope
 from mso_jax.learned.network import NetworkFactory
 from mso_jax.learned.operator import ProxOperator
+from mso_jax.learned.solved import Solved, cost_of
 from mso_jax.learned.storage import PathLike
-from mso_jax.learned.trainer import Options, Trainer
+from mso_jax.learned.tasks import TaskSource, progress_bar
+from mso_jax.learned.trainer import Options, Plan, Trainer
 
 _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many times over, were f linear
 _FIRST_WEIGHT_OVER_SLOPE = 30
+_LEAST_STEPS, _MOST_DESCENT_STEPS, _MOST_MATCH_STEPS = 4000, 10_000, 30_000  # by default
+_SHORT_RUN = 1000  # steps: fewer take less time than compiling a search
+_MOST_SEARCHED = 32  # variables; with more, the solutions are seldom few enough to list
+_SEARCHED_AT_ONCE = 128  # tasks
+_LEAST_SOLVED, _MOST_SOLVED = 1024, 32_768  # tasks
+_USES_OF_A_TASK = 32  # on average; fewer would spend more on solving than it gains
+_SOLVING_WORK = 4e6  # elementwise operations for each step of training, which is about half its time
+_SEARCH_OVERHEAD = 300  # elementwise operations for each evaluation
+_SOLVED_LOSS = {"solved": True}  # as a checkpoint records it
 
 MakeLoss = Callable[[Callable[[], float]], PointLoss]
 """Builds a loss, given a function that measures the objective's typical slope."""
@@ -29,7 +42,8 @@ def train_prox(
     key: jax.Array,
     proximal_weight: float | None = None,
     *,
-    steps: int = Options.steps,
+    loss: Literal["solved", "proximal"] | None = None,
+    steps: int | None = None,
     tasks: Any = None,
     checkpoint: PathLike | None = None,
     progress: bool = True,
@@ -43,14 +57,21 @@ def train_prox(
     stiff_start: bool = True,
     mesh: Mesh | None = None,
 ) -> ProxOperator:
-    """Learns `x, task -> argmin_y objective(y, task) + lam |y - x|^2 / 2` (Li et al., ICLR 2023).
+    """Learns an operator that takes any start towards a solution of any task of the family.
+
+    Training ends by scoring the operator against the search on unseen tasks, as `.score`. It does so if it has
+    1,000 steps or more, and the family has a sampler, at most 32 variables, and no encoder, probe or embedding.
 
     Args:
         family: The problems to learn.
         key: A random key. The same key and options give the same operator.
-        proximal_weight: lam. Larger values take shorter steps and keep more local minima. None is the
-            family's own, or else follows the scale of the objective's gradient.
-        steps: Optimiser steps.
+        proximal_weight: lam, for exactly the operator `argmin_y objective(y, task) + lam |y - x|^2 / 2`. Larger values
+            take shorter steps and keep more local minima. None is the family's own, or else follows the scale of
+            the objective's gradient.
+        loss: "proximal" descends on that sum (Li et al., ICLR 2023). "solved" solves some tasks by search, and learns
+            to send each start to the solution nearest to it. None is "solved" if a trial search finds a few isolated
+            solutions for each task, no weight is given, nothing is hidden, and the run has 1,000 steps or more.
+        steps: Optimiser steps. None is 4,000 to 30,000, growing with the number of variables.
         tasks: A data set to use in place of the family's sampler: an array, tuple or dict stacked along a
             leading axis, or a list or any other object with `len` and indexing, read 1 GiB at a time.
         checkpoint: A file to save to every ten seconds and on interruption. If it exists, training resumes
@@ -77,10 +98,21 @@ def train_prox(
     if weight is not None:
         check_between("proximal_weight", weight, low=0)
 
+    if loss not in (None, "solved", "proximal") or (loss == "solved" and proximal_weight is not None):
+        raise ValueError(f'loss must be "proximal", or "solved" with no proximal_weight, got {loss!r}')
+
     def proximal_loss(slope: Callable[[], float]) -> PointLoss:
         return ProximalLoss(_WEIGHT_OVER_SLOPE * slope() if weight is None else float(weight))
 
-    return _descend(Trainer(family, key, options), proximal_loss)
+    trainer = Trainer(family, key, options)
+    loss = loss or _implied_loss(family, weight, checkpoint)
+    wants_trial = loss == "solved" or (_is_worth_searching(trainer) and (loss is None or tasks is None))
+    trial = _solve(trainer, 0) if wants_trial else None
+    if trial is not None and (loss == "solved" or (loss is None and trial.is_ordinary())):
+        plan = _matching(trainer, trial)
+    else:
+        plan = _descending(trainer, proximal_loss)
+    return trainer.fit(plan, trial if tasks is None else None)
 
 
 def train_gol(
@@ -101,13 +133,55 @@ def train_gol(
 
 def train(family: Family, key: jax.Array, make_loss: MakeLoss, **options: Any) -> ProxOperator:
     """Trains on any point loss, with the keywords of `train_prox`."""
-    return _descend(Trainer(family, key, Options(**options)), make_loss)
+    trainer = Trainer(family, key, Options(**options))
+    return trainer.fit(_descending(trainer, make_loss))
 
 
-def _descend(trainer: Trainer, make_loss: MakeLoss) -> ProxOperator:
+def _implied_loss(family: Family, weight: float | None, checkpoint: PathLike | None) -> Any:
+    """None if a trial search must decide."""
+    if weight is not None:
+        return "proximal"
+    if recorded := recorded_settings(checkpoint):
+        return "solved" if recorded["loss"] == _SOLVED_LOSS else "proximal"
+    return "solved" if family.is_game else None if family.observe is None else "proximal"
+
+
+def _steps(trainer: Trainer, wanted: int, most: int) -> int:
+    options = trainer.options
+    return options.steps or recorded_settings(options.checkpoint).get("steps") or min(max(wanted, _LEAST_STEPS), most)
+
+
+def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
     slope = functools.cache(lambda: typical_slope(trainer.family, trainer.examples, trainer.lesson_key))
     loss: Any = make_loss(slope)
     first_weight = max(loss.weight, _FIRST_WEIGHT_OVER_SLOPE * slope()) if trainer.options.stiff_start else loss.weight
     lesson_for = functools.partial(Descend.on, loss, first_weight, trainer.family)
+    steps = _steps(trainer, 2000 * trainer.family.space.size, _MOST_DESCENT_STEPS)
     settings = {"loss": dataclasses.asdict(loss), "first_weight": first_weight}
-    return trainer.fit(lesson_for, trainer.source, settings, loss.weight)
+    return Plan(lesson_for, trainer.source, steps, loss.weight, settings)
+
+
+def _is_worth_searching(trainer: Trainer) -> bool:
+    family, is_short = trainer.family, (trainer.options.steps or _SHORT_RUN) < _SHORT_RUN
+    return not (is_short or family.encoder or family.probe or family.embed or family.space.size > _MOST_SEARCHED)
+
+
+def _solve(trainer: Trainer, batch: int) -> Solved:
+    task_key, search_key = jax.random.split(jax.random.fold_in(trainer.lesson_key, batch))
+    return Solved.of(trainer.family, *trainer.draw(task_key, _SEARCHED_AT_ONCE), search_key)
+
+
+def _matching(trainer: Trainer, trial: Solved) -> Plan:
+    """Solves as many tasks as training can use, or fewer if they are costly. The trial's stay unseen."""
+    family, options = trainer.family, trainer.options
+    if not trial.counts.any():
+        raise ValueError(f"the search found no solution of any of {len(trial.counts)} tasks, so nothing can be learned")
+    steps = _steps(trainer, 1000 * family.space.size**2, _MOST_MATCH_STEPS)
+    work = trial.evals.mean(dtype=float) * (cost_of(family, trainer.examples) + _SEARCH_OVERHEAD)
+    wanted = min(steps * options.batch_tasks / _USES_OF_A_TASK, steps * _SOLVING_WORK / work)
+    count = 2 ** round(np.log2(np.clip(wanted, _LEAST_SOLVED, _MOST_SOLVED)))
+    numbers = progress_bar(options.progress, range(1, 1 + count // _SEARCHED_AT_ONCE), "solving", unit="batch")
+    solved = jax.tree.map(lambda *parts: np.concatenate(parts), *(_solve(trainer, number) for number in numbers))
+    known = dataclasses.replace(family, observe=lambda row: row["observed"], augment=None)
+    source = TaskSource(known, solved.as_data_set(), options.batch_tasks, options.progress)
+    return Plan(lambda _: Match(), source, steps, None, {"loss": _SOLVED_LOSS, "first_weight": None})

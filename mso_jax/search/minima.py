@@ -1,18 +1,16 @@
 """All the local minima of a function."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
 from mso_jax.search.entries import Embedding
-from mso_jax.search.found import Ending, Minima
+from mso_jax.search.found import Minima
 from mso_jax.search.local.base import LocalMethod
 from mso_jax.search.local.descent import Descent
 from mso_jax.search.local.gauss_newton import Fit
@@ -92,14 +90,3 @@ def _describe(method: LocalMethod, x: jax.Array) -> Details:
     space, direction = method.space, patterns(1, method.space.size, x.dtype)[0]
     lopsided = space.tangent(x, direction) + space.tangent(x, -direction)
     return {"at_bound": trees.largest(lopsided) > trees.epsilon(x) ** 0.5}
-
-
-def polish_minima(
-    f: Objective, domain: Domains, points: Tree, key: jax.Array, args: tuple[Any, ...], embed: Embedding | None
-) -> Minima:
-    """The distinct minima that descent reaches from the given points; complete if each was reached twice."""
-    found = find_minima(f, domain, key, args, starts=points, explore=False, embed=embed)
-    twice = len(found) and np.all(found.shares[found.isolated] * found.starts > 1.5)
-    return (
-        dataclasses.replace(found, effort=dataclasses.replace(found.effort, ending=Ending.COMPLETE)) if twice else found
-    )

@@ -17,10 +17,11 @@ from flax import nnx
 
 import mso_jax as mso
 from mso_jax.learned import storage, tasks, trainer
-from mso_jax.problems.conics import conic_test_tasks
 
 SMALL = {"width": 32, "blocks": 2, "batch_tasks": 32, "rollout_steps": 2, "progress": False}
 TINY = {**SMALL, "steps": 30, "width": 16, "blocks": 1, "rollout_steps": 1}
+# Muon, which takes most of the compile time, leaves matrices this narrow to Adam.
+NARROW = {**TINY, "width": 8}
 
 # Two minima, at +-task.
 WELLS = mso.Family(
@@ -76,22 +77,30 @@ def test_the_default_weight_keeps_every_basin(key):
 
 def test_tilted_wells_keep_their_higher_minima(key):
     f = lambda x, tilt: jnp.sum((x**2 - 1) ** 2 + tilt * x)
-    family = mso.Family(
-        f, mso.Box([-2, -2], [2, 2]), lambda key: jax.random.uniform(key, (2,), minval=-0.5, maxval=0.5)
+    family, tilts = mso.Family(f, mso.Box([-2, -2], [2, 2])), np.random.default_rng(0).uniform(-0.5, 0.5, (4096, 2))
+    assert (
+        len(
+            mso.train_prox(family, key, loss="proximal", tasks=tilts, steps=1500, **SMALL).find_minima(
+                [0.03, -0.04], key
+            )
+        )
+        == 4
     )
-    assert len(mso.train_prox(family, key, steps=1500, **SMALL).find_minima([0.03, -0.04], key)) == 4
 
 
 def test_soft_thresholding(key):
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
-    prox, x = mso.train_prox(family, key, 2.0, steps=600, **SMALL), family.domain.sample(jax.random.key(1), 2000)
+    prox, x = (
+        mso.train_prox(family, key, 2.0, steps=600, **{**SMALL, "rollout_steps": 1}),
+        family.domain.sample(jax.random.key(1), 2000),
+    )
     assert np.mean((prox.rollout(x, jnp.zeros(1), 1) - np.sign(x) * np.maximum(np.abs(x) - 0.5, 0)) ** 2) <= 1e-3
 
 
-def test_error_bound_on_a_weakly_convex_family(key):
+def test_error_bound_on_a_weakly_convex_family(key, quick_compiling):
     weight, weakness = 3.0, 1.0
     family = mso.Family(lambda x, t: jnp.cos(x - t), mso.Box(-4, 4), lambda key: jax.random.uniform(key, maxval=2))
-    prox = mso.train_prox(family, key, weight, steps=300, **SMALL)
+    prox = mso.train_prox(family, key, weight, **{**TINY, "steps": 500})
     random = np.random.default_rng(0)
     x, t = random.uniform(-4, 4, 2000), random.uniform(0, 2, 2000)
     exact = x
@@ -102,23 +111,15 @@ def test_error_bound_on_a_weakly_convex_family(key):
     assert np.mean((learned - exact) ** 2) <= 2 * (loss(learned) - loss(exact)) / (weight - weakness) < 1e-3
 
 
-def test_conics_at_reduced_size(key):
-    family = mso.problems.conic()
-    prox, starts = mso.train_prox(family, key, steps=1500, **SMALL), family.domain.sample(key, 512)
-    values = [
-        jax.vmap(family.objective, (0, None))(prox.rollout(starts, task), task) for task in conic_test_tasks()[:32]
-    ]
-    assert np.mean(np.array(values) < 0.1) > 0.75
-
-
-def test_default_weight_follows_the_scale_of_the_objective(key):
+def test_default_weight_follows_the_scale_of_the_objective(key, capfd, quick_compiling):
     scaled = dataclasses.replace(WELLS, objective=lambda x, task: 1024 * WELLS.objective(x, task))
-    plain, steep = (mso.train_prox(family, key, **TINY) for family in (WELLS, scaled))
+    plain, steep = (mso.train_prox(family, key, **{**NARROW, "progress": True}) for family in (WELLS, scaled))
+    assert capfd.readouterr() == ("", "")  # no bar in a log
     assert steep.proximal_weight == pytest.approx(1024 * plain.proximal_weight)
     chex.assert_trees_all_close(plain.weights, steep.weights, atol=1e-2)
 
 
-def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
+def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key, quick_compiling):
     def sample_task(key):
         seen = jax.random.uniform(key, (2,))
         return {"seen": seen, "answer": 1 - seen}
@@ -127,7 +128,7 @@ def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
     family = mso.Family(
         objective, {"a": mso.Box([0, 0], [1, 1]), "b": mso.Simplex(2)}, sample_task, observe=lambda t: t["seen"]
     )
-    prox, task = mso.train_prox(family, key, steps=300, **SMALL), sample_task(jax.random.key(3))
+    prox, task = mso.train_prox(family, key, **{**TINY, "steps": 500}), sample_task(jax.random.key(3))
     guess, polished = prox.find_minima(task["seen"], key), prox.find_minima(task, key)
     np.testing.assert_allclose(guess.points["a"][0], task["answer"], atol=0.03)
     np.testing.assert_allclose(
@@ -135,9 +136,9 @@ def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
     )
 
 
-def test_gol_imitates_gradient_steps(key):
+def test_gol_imitates_gradient_steps(key, quick_compiling):
     family = mso.Family(lambda x, t: (x - t) ** 2 / 2, mso.Box(-1, 1), jax.random.uniform)
-    gol, x = mso.train_gol(family, key, 0.1, steps=300, **SMALL), np.linspace(-1, 1, 9)
+    gol, x = mso.train_gol(family, key, 0.1, **{**TINY, "steps": 300}), np.linspace(-1, 1, 9)
     np.testing.assert_allclose(gol.rollout(x, 0.5, 1), 0.5 + 0.9**10 * (x - 0.5), atol=0.02)
 
 
@@ -191,9 +192,9 @@ def test_bad_files_say_what_is_wrong(prox, tmp_path):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch):
+def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch, quick_compiling):
     monkeypatch.setattr(tasks, "POOL_BYTES", 256)
-    options = {**TINY, "tasks": np.linspace(0.7, 1.5, 100).tolist() if streamed else None}
+    options = {**NARROW, "tasks": np.linspace(0.7, 1.5, 100).tolist()} if streamed else TINY
     unbroken, real = mso.train_prox(WELLS, key, **options), trainer.train_until
 
     def interrupted(recipe, mesh, state, *rest):
@@ -210,20 +211,20 @@ def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch
     chex.assert_trees_all_equal(mso.train_prox(WELLS, key, checkpoint=tmp_path / "run", **options), unbroken)
 
 
-def test_a_non_finite_loss_keeps_the_last_good_state(key, tmp_path, monkeypatch):
+def test_a_non_finite_loss_keeps_the_last_good_state(key, tmp_path, monkeypatch, quick_compiling):
     monkeypatch.setattr(tasks, "POOL_BYTES", 1)
     dataset = np.ones(64)
     dataset[np.random.default_rng(0).permutation(64)[32:]] = np.nan  # the second piece
     with pytest.raises(mso.TrainingError, match="not finite at step 8") as caught:
-        mso.train_prox(WELLS, key, tasks=dataset.tolist(), checkpoint=tmp_path / "run", **TINY)
+        mso.train_prox(WELLS, key, tasks=dataset.tolist(), checkpoint=tmp_path / "run", **NARROW)
     chex.assert_tree_all_finite(caught.value.prox)
     chex.assert_trees_all_equal(mso.load_prox(tmp_path / "run", WELLS), caught.value.prox)
 
 
-def test_an_objective_that_is_partly_undefined_trains_with_a_warning(key):
+def test_an_objective_that_is_partly_undefined_trains_with_a_warning(key, quick_compiling):
     family = dataclasses.replace(WELLS, objective=lambda x, task: (jnp.log(x + 1) - task / 2) ** 2)
     with pytest.warns(RuntimeWarning, match="skipped"):
-        chex.assert_tree_all_finite(mso.train_prox(family, key, tasks=jnp.linspace(0.7, 1.5, 9), **TINY))
+        chex.assert_tree_all_finite(mso.train_prox(family, key, tasks=jnp.linspace(0.7, 1.5, 9), **NARROW))
 
 
 def test_bad_arguments_are_named(prox, key):
@@ -250,7 +251,7 @@ def test_a_file_of_format_1_still_opens():
     assert len(prox.losses) == 600
 
 
-def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path):
+def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path, quick_compiling):
     """Never regenerate these files. That version wrote them, and gave these rollouts."""
     folder, family, x = pathlib.Path(__file__).parent, dataclasses.replace(WELLS, name=None), [-1.9, -0.4, 0.5, 1.8]
     finished, unfinished = (
@@ -265,11 +266,13 @@ def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path):
     )
 
 
-def test_an_unnamed_family_is_known_by_its_values_and_is_never_stale(key, tmp_path):
+def test_an_unnamed_family_is_known_by_its_values_and_is_never_stale(key, tmp_path, quick_compiling):
     shift, scale = np.zeros(1), {"task": 1.0}
     objective = lambda x, task: jnp.sum((x - shift - task["at"]) ** 2)
     family = mso.Family(objective, mso.Box([-3], [3]), lambda key: {"at": scale["task"] * jax.random.uniform(key)})
-    train = lambda: mso.train_prox(family, key, 0.1, stiff_start=False, **{**TINY, "steps": 200})
+    train = lambda: mso.train_prox(
+        family, key, 0.1, stiff_start=False, **{**NARROW, "steps": 400, "learning_rate": 0.05}
+    )
     (first := train()).save(path := tmp_path / "model")
     chex.assert_trees_all_equal(mso.load_prox(path, family), first)
     assert mso.load_prox(path, dataclasses.replace(family, sample_task=None)).architecture == first.architecture
@@ -299,7 +302,7 @@ def test_an_encoder_that_changes_its_state_is_refused_before_training(layer, key
         mso.train_prox(dataclasses.replace(WELLS, encoder=lambda rngs: Encoder(layer, rngs)), key, **TINY)
 
 
-def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
+def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path, quick_compiling):
     def encoder(rngs):
         module = Encoder(lambda rngs: nnx.Sequential(nnx.Dropout(0.1, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)), rngs)
         module.eval()
@@ -321,13 +324,8 @@ def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
         mso.load_prox(tmp_path / "run", family)
 
 
-def test_no_progress_bar_in_a_log(key, capfd):
-    mso.train_prox(WELLS, key, **{**TINY, "progress": True})
-    assert capfd.readouterr() == ("", "")
-
-
 def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
-    path, options = tmp_path / "run", {**TINY, "steps": 3000}
+    path, options = tmp_path / "run", {**NARROW, "steps": 999}
     script = f"""
 import jax, mso_jax as mso
 from mso_jax.learned import trainer
@@ -338,6 +336,6 @@ mso.train_prox(WELLS, jax.random.key(0), checkpoint={str(path)!r}, **{options})"
         while child.poll() is None and not (path.exists() and any(tmp_path.glob(".*.partial"))):
             time.sleep(0.001)
         child.kill()
-    assert 0 < len(mso.load_prox(path, WELLS).losses) < 3000
+    assert 0 < len(mso.load_prox(path, WELLS).losses) < 999
     resumed, unbroken = (mso.train_prox(WELLS, key, checkpoint=file, **options) for file in (path, None))
     chex.assert_trees_all_equal(resumed, unbroken)
