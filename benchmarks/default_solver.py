@@ -41,12 +41,13 @@ def batches(sizes=(2, 4, 8, 32, 128, 1000)):
     for size in sizes:
         starts = jax.random.uniform(jax.random.key(0), (2**18 // size, size), minval=-4 / 3, maxval=4 / 3)
         steps = np.linspace(0.2, 0.9, 15)
-        ends, _, evals = jax.jit(jax.vmap(lambda step, z: over_starts(step)(z), (0, None)))(
-            steps, starts[: 2**13 // size]
+        _, values, evals = jax.jit(jax.vmap(lambda step, z: over_starts(step)(z), (0, None)))(
+            steps, starts[: 2**15 // size]
         )
-        plain = jax.jit(over_starts(steps[np.argmin(np.where(np.isfinite(ends).all((1, 2)), evals.max(1), 10**6))]))
+        plain = jax.jit(over_starts(steps[np.argmin(np.where(np.abs(values).max((1, 2)) <= 1e-4, evals.max(1), 10**6))]))
         calls = (plain, functools.partial(mso.solve_batch, F, tol=1e-4), functools.partial(mso.solve_batch, F))
         theirs, ours, checked = side_by_side(*(functools.partial(call, starts) for call in calls), seconds=0.5)
+        assert np.mean(np.abs(theirs.result[1]).max(axis=1) <= 1e-4) > 0.99
         assert ours.result.converged.all() and checked.result.converged.all()
         ratios.append(theirs.run / ours.run)
         row(size, *cells(theirs, ours), f"{duration(checked.run)}, first {duration(checked.first)}")

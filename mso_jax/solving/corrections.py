@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from mso_jax._core import linear, trees
 from mso_jax.solving.precise import Flat, scattered
 
-_PROBES = 3  # that estimate the rows of a Jacobian too large to form
+_PROBES = 2  # that estimate the rows of a Jacobian too large to form
 
 
 class Solver(enum.Enum):
@@ -18,7 +18,7 @@ class Solver(enum.Enum):
 
     LU = 0
     SVD = -1  # also where solutions are not isolated
-    SHORT_KRYLOV = 8
+    SHORT_KRYLOV = 16
     LONG_KRYLOV = 40
 
     @property
@@ -90,7 +90,9 @@ def units(slope: Slope, value: jax.Array, size: jax.Array) -> tuple[jax.Array, j
 def correction(flat: Flat, z: jax.Array, value: jax.Array, slope: Slope, size: jax.Array, solver: Solver) -> Correction:
     """Newton's step on `z - prox(z - steps F(z))`, whose zeros are the solutions."""
     unit, terms = units(slope, value, size)
-    steps = flat.usable(unit / jnp.where(terms > 0, terms, 1))
+    own_steps = steps = flat.usable(unit / jnp.where(terms > 0, terms, 1))
+    if solver is Solver.SHORT_KRYLOV:  # first-order steps of one length got here, so those suit a few Krylov steps
+        steps = jnp.full_like(z, trees.norm(unit) / trees.norm(terms))
     arrival, prox_slope = jax.linearize(lambda h: flat.prox(h, steps), displaced := z - steps * value)
     residual = (steps * value + (displaced - arrival)) / unit  # `z - arrival` would round a small F away
 
@@ -114,6 +116,7 @@ def correction(flat: Flat, z: jax.Array, value: jax.Array, slope: Slope, size: j
     change_in_f = slope.times(unit * move)
     leftover = residual - change(move, change_in_f)
     next_point = flat.prox(z - unit * (move - leftover) - steps * (value - change_in_f), steps)
+    residual, leftover = residual * (own_steps / steps), leftover * (own_steps / steps)
     return Correction(unit, terms, residual, trees.largest(leftover), move, jnp.abs(doubt), isolated, next_point)
 
 

@@ -144,7 +144,8 @@ class Iteration(LaneProgram):
         status, (point, residual) = jnp.where(blew_up, failure, state.status), (state.point, state.residual)
         if state.first_residual is not None:
             # The next stage begins at the better of this one's two ends.
-            has_successor = (self.patience != NEVER) & (evals < self.problem.max_evals) & (evals > 1)
+            has_successor = (self.patience != NEVER) & (evals < self.problem.max_evals)
+            has_successor &= (evals > 1) | (jnp.isinf(residual) & jnp.isfinite(size))  # F itself may be finite
             handed_on = has_successor & (blew_up | (status == code(Status.DIVERGED)) | (status == TOO_SLOW))
             worse = handed_on & ~(residual < state.first_residual)
             point, residual = optax.tree.where(worse, (so_far.value, state.first_residual), (point, residual))

@@ -25,15 +25,15 @@ class _Last(NamedTuple):
 
 
 def _init(params: Tree) -> _Last:
-    zero = jnp.zeros((), trees.scalar_dtype(params))
-    return _Last(optax.tree.zeros_like(params), zero, zero, zero)
+    size = trees.norm(params)
+    zero = jnp.zeros_like(size)
+    return _Last(optax.tree.zeros_like(params), zero, _PROBE / _STEP * jnp.where(size > 0, size, 1), zero)
 
 
 def _move(value: Tree, last: _Last, params: Tree, terms: Terms, constrained: bool) -> tuple[Tree, _Last]:
-    """`z <- P(z - g F - min(g, g_before) dF)`. The first move is a probe, as long as `stride` says."""
+    """`z <- P(z - g F - min(g, g_before) dF)`. The first move is a short probe."""
     first, change = last.step == 0, optax.tree.sub(value, last.value)
-    size = trees.norm(params)
-    reach = jnp.where(first, _PROBE * jnp.where(size > 0, size, 1), _STEP * last.stride) / trees.norm(change)
+    reach = _STEP * last.stride / trees.norm(change)
     step = jnp.where(first, reach, jnp.fmin(reach, last.most_growth * last.step))
     target = trees.add_scaled(trees.add_scaled(params, -step, value), -jnp.minimum(step, last.step), change)
     updates = optax.tree.sub(domains.prox(terms, target, step), params)

@@ -33,6 +33,7 @@ class Problem:
     tol: Any
     max_evals: Any
     history_length: int = dataclasses.field(metadata={"static": True})
+    has_ordinary_tol: bool = dataclasses.field(default=False, metadata={"static": True})  # see `is_ordinary`
     least_violation: BoundFunction | None = None  # under constraints; see `constrained.py`
 
     @property
@@ -50,8 +51,15 @@ class Problem:
         """The length of what the constraints leave of F. Where squares would leave the floats, a bound on it."""
         left = domains.tangent(self.terms, point, value)
         length, limits = trees.norm(left), np.finfo(trees.scalar_dtype(left))
+        if self.has_ordinary_tol:
+            return length
         is_safe = (length > (limits.tiny / limits.eps) ** 0.5) & (length < np.inf)
         return jnp.where(is_safe, length, trees.total(jax.tree.map(lambda x: jnp.abs(x).sum(dtype=length.dtype), left)))
+
+
+def is_ordinary(tol: Any) -> bool:
+    """Whether `tol` is known to be so large that a residual whose square underflows meets it."""
+    return isinstance(tol, np.ndarray) and bool(tol > 1e-12)
 
 
 def code(status: int) -> np.int32:

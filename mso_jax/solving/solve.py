@@ -23,7 +23,7 @@ from mso_jax.minmax.method import declared_domain
 from mso_jax.minmax.operators import Operator
 from mso_jax.solving import constrained
 from mso_jax.solving.implicit import with_implicit_gradients
-from mso_jax.solving.problem import Item, Problem
+from mso_jax.solving.problem import Item, Problem, is_ordinary
 from mso_jax.solving.solution import Solution, Status
 from mso_jax.solving.stages import run_stages
 
@@ -109,7 +109,8 @@ def solve_batch(
     if constraints is not None and not isinstance(constraints, Constraints):
         raise TypeError(f"constraints must be a Constraints(equal=, at_most=), got {type(constraints).__name__}")
     terms, mesh = declared_domain(method, trees.row_like(starts), domain, penalty), mesh or mesh_of(starts)
-    limits = _checked_tol(tol), _budget(max_evals), _history_length(history, max_evals, starts)
+    tol = _checked_tol(tol)
+    limits = tol, _budget(max_evals), _history_length(history, max_evals, starts), is_ordinary(tol)
 
     def bound(function: Any, points: Tree) -> tuple[BoundFunction, OwnArgs]:
         return BoundFunction.of_rows(function, args, "F", trees.row_like(points), args_axes, count_rows(points))

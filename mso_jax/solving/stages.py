@@ -70,8 +70,10 @@ def _default_stages(problem: Problem, size: int) -> list[Stage]:
     from_start, last = Stage(Newton, _UNSOLVED, True), Stage(auto_eg(), _UNSOLVED, NEVER)
     if problem.least_violation is not None:  # first-order steps are slow on a Lagrangian, if they converge at all
         return [from_start, Stage(Restoration, _UNSOLVED), from_start._replace(setting=False), last]
-    # Newton's method takes ten Jacobians or more, so a costly F waits for half of that.
-    middle = [Stage(auto_eg(), not_yet, _ANDERSON_PATIENCE + (0 if is_cheap else 5 * size))]
+    # Newton's method takes ten Jacobians or more, so a costly F waits for half of that. Where nothing came
+    # before, a few slow starts are not worth compiling it.
+    patience = _ANDERSON_PATIENCE + 5 * size if not is_cheap else _ANDERSON_PATIENCE * (1 if cheap else 4)
+    middle = [Stage(auto_eg(), not_yet, patience)]
     middle = [] if cheap and size <= _MAX_QUICK_NEWTON else middle
     return [*cheap, *middle, Stage(Newton, (*_MISSED, Status.PRECISION_LIMIT), False), from_start, last]
 

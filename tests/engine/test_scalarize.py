@@ -27,6 +27,7 @@ FUNCTIONS = {
     "product of flags": lambda x: (x > 0) @ (x < 0.5).T,
     "narrow floats": lambda x: (300 * x.astype(jnp.bfloat16)).sum(1) + (x.astype("f2") @ x.T.astype("f2"))[0],
     "complex numbers": lambda x: jnp.abs((x + 1j).prod(0)) + jnp.abs(x[0] * 1j),
+    "empty pieces": lambda x: jnp.roll(x[:1], 1, 0) + jnp.concatenate([x[:0], x[1:]]) + x[:, :0].sum(),
     "gradient": jax.grad(lambda x: jnp.linalg.norm(jnp.roll(x, 1) * x[0]) + jax.nn.relu(x).mean()),
 }
 

@@ -45,6 +45,12 @@ def is_small(aval: Any) -> bool:
     return getattr(aval, "dtype", None) in _DTYPES and 0 < math.prod(aval.shape) <= MAX_ELEMENTS
 
 
+def _fits(eqn: core.JaxprEqn) -> bool:
+    """Whether an operation's arrays are small. Those that only move elements may be empty too."""
+    moves = eqn.primitive.name in _MOVES
+    return all(is_small(var.aval) or (moves and not entries(var)) for var in (*eqn.invars, *eqn.outvars))
+
+
 def is_all_small(jaxpr: core.Jaxpr) -> bool:
     """Whether every array in a program is small. Crossing to large ones and back costs more than it gains."""
     return all(entries(var) <= MAX_ELEMENTS for eqn in equations(jaxpr) for var in (*eqn.invars, *eqn.outvars))
@@ -56,7 +62,7 @@ def is_plain_arithmetic(jaxpr: core.Jaxpr) -> bool:
     def is_plain(eqn: core.JaxprEqn) -> bool:
         name, avals = eqn.primitive.name, cast(Any, [var.aval for var in (*eqn.invars, *eqn.outvars)])
         known = any(name in group for group in (_ELEMENTWISE, _REDUCTIONS, _MOVES, CALLS))
-        return all(map(is_small, avals)) and (known or _is_simple_product(name, avals))
+        return _fits(eqn) and (known or _is_simple_product(name, avals))
 
     return all(map(is_plain, equations(jaxpr)))
 
@@ -161,7 +167,7 @@ def _on_scalars(eqn: core.JaxprEqn, inputs: list[Value]) -> list[list[Any]] | No
     """The elements of each output, or None if the operation has no rule."""
     name = eqn.primitive.name
     avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-    if not all(map(is_small, avals)):
+    if not _fits(eqn):
         return None
     if name == "iota":
         return [list(np.indices(avals[0].shape, avals[0].dtype)[eqn.params["dimension"]].flat)]
@@ -197,7 +203,10 @@ def evaluate(program: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
         if CALLS.get(eqn.primitive.name) in eqn.params:
             results = evaluate(eqn.params[CALLS[eqn.primitive.name]], operands)
         elif (scalars := _on_scalars(eqn, operands)) is not None:
-            results = [Value.of_scalars(part, var.aval.shape) for part, var in zip(scalars, outvars)]
+            results = [
+                Value.of_scalars(part, var.aval.shape) if part else Value(np.zeros(var.aval.shape, var.aval.dtype))
+                for part, var in zip(scalars, outvars)
+            ]
         else:
             whole = bind(eqn, *(operand.whole for operand in operands))
             results = [Value(array) for array in (whole if eqn.primitive.multiple_results else [whole])]
