@@ -44,7 +44,9 @@ def batches(sizes=(2, 4, 8, 32, 128, 1000)):
         _, values, evals = jax.jit(jax.vmap(lambda step, z: over_starts(step)(z), (0, None)))(
             steps, starts[: 2**15 // size]
         )
-        plain = jax.jit(over_starts(steps[np.argmin(np.where(np.abs(values).max((1, 2)) <= 1e-4, evals.max(1), 10**6))]))
+        plain = jax.jit(
+            over_starts(steps[np.argmin(np.where(np.abs(values).max((1, 2)) <= 1e-4, evals.max(1), 10**6))])
+        )
         calls = (plain, functools.partial(mso.solve_batch, F, tol=1e-4), functools.partial(mso.solve_batch, F))
         theirs, ours, checked = side_by_side(*(functools.partial(call, starts) for call in calls), seconds=0.5)
         assert np.mean(np.abs(theirs.result[1]).max(axis=1) <= 1e-4) > 0.99

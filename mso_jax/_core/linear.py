@@ -13,6 +13,7 @@ from mso_jax._core import trees
 
 _MAX_ROTATED = 3
 _MAX_ELIMINATED = 12  # past this, a call to LAPACK for each matrix is faster
+_MAX_INVERTED = 28  # up to this, one such call costs less than one for each right-hand side
 _MAX_DENSE = 2048
 _KRYLOV_VECTORS = 40
 _MOST_NOISE = 0.01  # of the right-hand side
@@ -40,8 +41,11 @@ def solver(matrix: jax.Array) -> LinearMap:
     """Solves with `matrix`, which it factorises once. A small one is inverted by steps that vectorise over a batch."""
     if len(matrix) <= _MAX_ROTATED:
         return functools.partial(solve_dense, matrix)
-    if len(matrix) > _MAX_ELIMINATED:
+    if len(matrix) > _MAX_INVERTED:
         return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
+    if len(matrix) > _MAX_ELIMINATED:
+        inverse = jnp.linalg.inv(matrix)
+        return lambda target: jnp.sum(inverse * target[None], axis=1)
     size, numbers = len(matrix), jax.lax.iota(np.int32, len(matrix))
 
     def eliminate(column: Any, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

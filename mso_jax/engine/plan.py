@@ -132,7 +132,7 @@ def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bo
     tricks, lane_bytes = cpu.tricks(), _bytes(traces.state) + pace.scratch_bytes
     work = count * pace.steps * traces.step_cost
     light = eager and not on_mesh and cpu.Trick.QUICK_COMPILE in tricks and work < widths.LIGHT_WORK
-    alone = on_mesh or light or traces.calls_python
+    alone = on_mesh or light or traces.calls_python or pace.scratch_bytes > widths.SELF_THREADING_BYTES
     shares = 1 if alone else usable_threads(min(count // 2, int(work / widths.WORK_PER_THREAD)))
     count = -(-count // (shares * dealt_at_once(count, shares))) * dealt_at_once(count, shares)
     narrows = eager and pace.uneven and not pace.keeps_lane and not on_mesh

@@ -44,7 +44,7 @@ MAX_DENSE = 1024
 _MAX_QUICK_DENSE = 128  # past this, a few Krylov cycles cost less than factorising
 _FEW_VARIABLES = 2  # up to this, `auto_eg` has so little memory that its steps are cheap too
 _CHEAP_PATIENCE, _ANDERSON_PATIENCE = 62, 100  # evaluations for each tenfold fall of the residual
-_MAX_QUICK_NEWTON = 64  # up to this, Newton's method costs less than a failed run of `auto_eg`
+_MAX_QUICK_NEWTON = 128  # up to this, Newton's method costs less than a failed run of `auto_eg`
 _COSTLY = 150  # operations a variable; about what a step of `auto_eg` costs besides F
 _SMALL_WORK = 1e6  # starts x variables^3, for which a quick check saves less than it costs to compile
 

@@ -6,6 +6,9 @@ CACHE_BYTES = 192 * 1024
 WORK_PER_THREAD = 500_000
 """Elementwise operations, below which starting a thread costs more than it gains."""
 
+SELF_THREADING_BYTES = 2 * 1024**2
+"""Of matrices in one lane, above which LAPACK uses every core itself, and threads of ours only compete with it."""
+
 LIGHT_WORK = 3e6
 """Operations, below which a run takes milliseconds even if its code is not optimised."""
 
