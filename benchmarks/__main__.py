@@ -5,10 +5,18 @@ import importlib
 
 from benchmarks.timing import machine
 
-HEADLINE = ["batches.headline", "batches.sizes", "learning.conic"]
+HEADLINE = ["default_solver.real", "default_solver.batches", "batches.headline"]
 OTHERS = [
+    "default_solver.matrix_games",
+    "default_solver.units",
+    "honesty.solves",
+    "constrained.many_small",
+    "constrained.denoising",
+    "batches.sizes",
+    "engine.tricks",
+    "engine.memory",
+    "learning.conic",
     "evaluations.auto_eg",
-    "evaluations.matrix_games",
     "peers.libraries",
     "peers.noise",
     "peers.gan",
@@ -32,6 +40,7 @@ OTHERS = [
     "sweep.solves",
     "functions.sweep",
     "commands.sweep",
+    "constrained.hock_schittkowski",  # last, as sif2jax turns float64 on for good
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -65,7 +65,13 @@ def headline():
     rate = float(rates[np.argmin(np.where(np.isfinite(slowest[0]).all((1, 2)), slowest[1].max(1), 10**6))])
     plain = over_starts(optimistic(rate))
     table(f"auto_eg against optimistic descent tuned to {rate:.3g}: GlobalForsaken, 65,536 starts, tol 1e-6", *HEADER)
-    row(*cells(*side_by_side(lambda: plain(starts), lambda: mso.solve_batch(problem.operator, starts, tol=1e-6))))
+    row(
+        *cells(
+            *side_by_side(
+                lambda: plain(starts), lambda: mso.solve_batch(problem.operator, starts, mso.auto_eg(), tol=1e-6)
+            )
+        )
+    )
 
 
 def sizes():

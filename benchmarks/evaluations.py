@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from scipy.optimize import linprog
 
 import mso_jax as mso
 from benchmarks import games
-from benchmarks.timing import duration, row, table, timed
+from benchmarks.timing import row, table
 
 BUDGET = 100_000
 STEPS = (0.1, 0.3, 0.5, 0.6, 0.7, 0.85, 0.99, 1.5, 3)  # times 1/L; L is global, so longer steps may win
@@ -56,28 +55,9 @@ def auto_eg():
     ratios = []
     with jax.enable_x64():
         for case in itertools.chain(games.planar_cases(1000), games.linear_cases(3)):
-            solved = mso.solve_batch(case.operator, case.starts, args=case.args, tol=case.tol)
+            solved = mso.solve_batch(case.operator, case.starts, mso.auto_eg(), case.args, tol=case.tol)
             ours, (theirs, name) = int(np.median(solved.evals)), best_rival(case._replace(starts=case.starts[:101]))
             ratios += [theirs / ours] if name else []
             rival = f"{theirs} ({name})" if name else f"none within {BUDGET}"
             row(case.name, ours, f"{solved.converged.mean():.1%}", rival, f"{theirs / ours:.2f}" if name else "")
     row("geometric mean, where a rival converges", "", "", "", f"{np.exp(np.mean(np.log(ratios))):.2f}")
-
-
-def matrix_games():
-    table(
-        "Random matrix games with the defaults, float64", "size", "evaluations", "gap", "value error", "time", "linprog"
-    )
-    F, random = mso.saddle_operator(lambda x, y, A: x @ A @ y), np.random.default_rng(0)
-    with jax.enable_x64():
-        for n, m in [(20, 30)] * 2 + [(200, 300)] * 6:
-            A = random.normal(size=(n, m))
-            start, domain = (np.ones(n) / n, np.ones(m) / m), (mso.Simplex(n), mso.Simplex(m))
-            seconds, solved = timed(functools.partial(mso.solve, F, start, args=(A,), domain=domain))
-            rows = {"A_ub": np.c_[A.T, -np.ones(m)], "b_ub": np.zeros(m), "A_eq": [[1] * n + [0]], "b_eq": [1]}
-            exact_seconds, exact = timed(
-                functools.partial(linprog, [0] * n + [1], **rows, bounds=[(0, None)] * n + [(None, None)])
-            )
-            x, y = solved.value
-            gap, error = (x @ A).max() - (A @ y).min(), abs(x @ A @ y - exact.fun)
-            row(f"{n}x{m}", int(solved.evals), f"{gap:.0e}", f"{error:.0e}", duration(seconds), duration(exact_seconds))

@@ -4,10 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mso_jax import problems
-from mso_jax.domains import Ball, Box, Simplex, Sphere
+from mso_jax.domains import L1, Ball, Box, Domain, Entropy, GroupL2, Penalty, Periodic, Simplex, Sphere
+from mso_jax.domains.constraints import Constraints, Multipliers
 from mso_jax.learned.family import Family
 from mso_jax.minmax.auto_eg import auto_eg
 from mso_jax.minmax.bounds import n_step_bound, n_step_sizes
+from mso_jax.minmax.explore import Decision, Rule
+from mso_jax.minmax.extra_adam import extra_adam
 from mso_jax.minmax.extragradient import eg_plus, extragradient
 from mso_jax.minmax.gda import gda
 from mso_jax.minmax.mdeg import mdeg
@@ -15,7 +18,7 @@ from mso_jax.minmax.method import iterate
 from mso_jax.minmax.n_step_eg import adaptive_eg_plus, n_step_eg
 from mso_jax.minmax.operators import ascend, game_operator, saddle_operator
 from mso_jax.minmax.proximal_eg import proximal_eg
-from mso_jax.search.found import Equilibria, Minima
+from mso_jax.search.found import Equilibria, Minima, Roots
 from mso_jax.solving.diagnosis import Diagnosis, diagnose
 from mso_jax.solving.solution import Solution, Status
 from mso_jax.solving.solve import solve, solve_batch
@@ -27,7 +30,9 @@ if TYPE_CHECKING:
     from mso_jax.search.certificate import best_responses
     from mso_jax.search.equilibria import find_equilibria
     from mso_jax.search.minima import find_minima
+    from mso_jax.search.objectives import least_squares
     from mso_jax.search.particles import particle_descent
+    from mso_jax.search.roots import find_roots
     from mso_jax.search.witness import witness_metrics
 
 # These load Flax or SciPy, which take longer to import than the rest of the package.
@@ -45,28 +50,27 @@ _ON_FIRST_USE = {
     "find_roots": "search.roots",
     "least_squares": "search.objectives",
     "black_box": "search.objectives",
-    "Roots": "search.found",
-    "Constraints": "domains.constraints",
-    "Multipliers": "domains.constraints",
-    "Periodic": "domains",
-    "Domain": "domains",
-    "Penalty": "domains",
-    "L1": "domains",
-    "GroupL2": "domains",
-    "Entropy": "domains",
-    "Rule": "minmax.explore",
-    "Decision": "minmax.explore",
-    "extra_adam": "minmax.extra_adam",
 }
 
 __all__ = [
+    "L1",
     "Ball",
     "Box",
+    "Constraints",
+    "Decision",
     "Diagnosis",
+    "Domain",
+    "Entropy",
     "Equilibria",
     "Family",
+    "GroupL2",
     "Minima",
+    "Multipliers",
+    "Penalty",
+    "Periodic",
     "ProxOperator",
+    "Roots",
+    "Rule",
     "Simplex",
     "Solution",
     "Sphere",
@@ -78,12 +82,15 @@ __all__ = [
     "best_responses",
     "diagnose",
     "eg_plus",
+    "extra_adam",
     "extragradient",
     "find_equilibria",
     "find_minima",
+    "find_roots",
     "game_operator",
     "gda",
     "iterate",
+    "least_squares",
     "load_prox",
     "mdeg",
     "n_step_bound",

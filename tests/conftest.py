@@ -1,10 +1,10 @@
 import gc
-import itertools
 import os
 import pathlib
 
 import hypothesis
 import jax
+import jaxlib
 import pytest
 
 from tests.helpers import quick_compiling  # noqa: F401
@@ -12,14 +12,18 @@ from tests.helpers import quick_compiling  # noqa: F401
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
-_finished = itertools.count(1)
+# Compiling is most of the suite's time. The older emitters of jaxlib 0.10 take half as long, and run as fast.
+if jaxlib.__version__.startswith("0.10."):
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+
+_MAPS, _MOST_MAPS = pathlib.Path("/proc/self/maps"), 35_000
 
 
 @pytest.fixture(autouse=True)
 def release_compiled_code():
     """Each compiled kernel takes memory mappings, and Linux allows a process only about 65,000."""
     yield
-    if next(_finished) % 12 == 0:
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > _MOST_MAPS:
         jax.clear_caches()
         gc.collect()
 

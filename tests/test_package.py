@@ -1,6 +1,8 @@
 """The package as a whole: imports, figures, the command and the documentation's examples."""
 
 import ast
+import graphlib
+import inspect
 import pathlib
 import re
 import subprocess
@@ -36,15 +38,34 @@ def test_import_is_light_and_changes_no_setting():
 import sys, jax, optax
 settings, modules = dict(jax.config.values), set(sys.modules)
 import mso_jax
-assert settings == dict(jax.config.values)
+assert settings.items() <= jax.config.values.items()
 assert {name.split(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names <= {"mso_jax", "jax"}
 assert not jax._src.xla_bridge.backends_are_initialized()
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 
 
+def _definition(public):
+    tree = ast.parse(inspect.getsource(public))
+    return tree if inspect.ismodule(public) else tree.body[0]
+
+
+def test_no_imports_form_a_circle():
+    def imported(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("mso_jax"):
+                for alias in node.names:
+                    inner = f"{node.module}.{alias.name}"
+                    yield inner if inner in paths else node.module
+
+    name_of = lambda path: ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    paths = {name_of(path): path for path in (ROOT / "mso_jax").rglob("*.py")}
+    assert list(graphlib.TopologicalSorter({name: set(imported(path)) for name, path in paths.items()}).static_order())
+
+
 def test_every_public_name_resolves_and_is_documented():
-    assert all(getattr(mso, name).__doc__ for name in mso.__all__)
+    for name in mso.__all__:  # not `__doc__`, which dataclasses and named tuples write for themselves
+        assert ast.get_docstring(_definition(getattr(mso, name))), name
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """`solve` and `solve_batch`."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -10,12 +11,13 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from mso_jax import domains
 from mso_jax._core import trees
 from mso_jax._core.checks import check_between
 from mso_jax._core.functions import BoundFunction, OwnArgs
 from mso_jax._core.trees import Tree
 from mso_jax._core.wide_call import call_with_wide_parts
-from mso_jax.domains import Domains, Terms
+from mso_jax.domains import Domains, Periodic, Terms
 from mso_jax.domains.constraints import Constraints
 from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.engine.rows import as_rows, count_rows, mesh_of, to_host
@@ -135,8 +137,21 @@ def solve_batch(
 
 
 def _solved(problem: Problem, method: Any, items: Item, mesh: Mesh | None) -> Solution:
-    if is_eager():
-        return run_stages(problem, method, items, mesh)
+    solution = run_stages(problem, method, items, mesh) if is_eager() else _differentiable(problem, method, items, mesh)
+    if any(isinstance(part, Periodic) for part in domains.parts(problem.terms)):
+        solution = dataclasses.replace(solution, value=_wrapped(problem.terms, solution.value))
+    return solution
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0))
+def _wrapped(terms: Terms, point: Tree) -> Tree:
+    return domains.map_parts(
+        lambda part, x: jax.tree.map(part.wrap, x) if isinstance(part, Periodic) else x, terms, point
+    )
+
+
+def _differentiable(problem: Problem, method: Any, items: Item, mesh: Mesh | None) -> Solution:
     fixed_problem, fixed_items = jax.lax.stop_gradient((problem, items))
     # Under `grad` alone the values are known, so the default solver need compile only the stages that it uses.
     if method is None and not any(

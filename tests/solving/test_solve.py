@@ -70,6 +70,17 @@ def test_default_tolerance_follows_the_scale_of_f(scale, tuned):
     assert hopeless.status == Status.PRECISION_LIMIT and hopeless.evals < 2000 and "float64" in hopeless.message
 
 
+def test_an_angle_crosses_its_seam_and_comes_back_between_its_bounds():
+    solved = mso.solve(lambda angle: jnp.sin(angle + 3), 3.0, domain=mso.Periodic(-np.pi, np.pi))
+    assert solved.converged and solved.value == pytest.approx(-3, abs=1e-5)
+
+
+def test_a_domain_on_one_partition_binds_only_that_part():
+    method = optax.partition({"x": mso.gda(0.5), "y": mso.gda(0.5, domain=mso.Box(0, 1))}, {"x": "x", "y": "y"})
+    solved = mso.solve(lambda z: jax.tree.map(lambda x: x - 5, z), {"x": 0.0, "y": 0.0}, method)
+    assert solved.converged and solved.value == pytest.approx({"x": 5, "y": 1})
+
+
 def test_a_far_start_costs_no_accuracy():
     assert mso.solve(lambda z: z**3 - 8, 1e3).value == pytest.approx(2, abs=1e-5)
 

@@ -7,7 +7,7 @@ WORK_PER_THREAD = 500_000
 """Elementwise operations, below which starting a thread costs more than it gains."""
 
 SELF_THREADING_BYTES = 2 * 1024**2
-"""Of matrices in one lane, above which LAPACK uses every core itself, and threads of ours only compete with it."""
+"""In one lane, above which its own operations use every core, and our threads only compete with LAPACK's."""
 
 LIGHT_WORK = 3e6
 """Operations, below which a run takes milliseconds even if its code is not optimised."""
@@ -38,7 +38,7 @@ def block_width(
     count: int, lane_bytes: int, matrix_bytes: int, *, scalars: bool, one_kernel: bool, threads: bool, narrows: bool
 ) -> int:
     """The lanes for `count` items, each with a state of `lane_bytes`, that share matrices of `matrix_bytes`."""
-    if scalars and count < _LEAST_VECTORISED:
+    if (scalars and count < _LEAST_VECTORISED) or lane_bytes > SELF_THREADING_BYTES:
         return 1
     cached = min(_MOST_LANES, (1 if scalars else 2) * CACHE_BYTES // lane_bytes)
     cached = max(cached, min(_MATRIX_LANES, _VECTOR_LANES * matrix_bytes // lane_bytes))
