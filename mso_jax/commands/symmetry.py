@@ -8,7 +8,6 @@ import jax
 
 import mso_jax as mso
 from mso_jax import plot as figures
-from mso_jax._core.checks import check_between
 from mso_jax.commands.common import Files, for_each
 from mso_jax.commands.pictures import rendered, save_picture
 
@@ -29,6 +28,12 @@ def _report(file: pathlib.Path, found: Any) -> str:
         lines.append(f"  and every plane through the axis {line}")
     for normal, offset, error in found.planes:
         lines.append(f"  normal {_vector(normal.round(10) + 0, 10)}  offset {offset:.12g}  error {error:.2g}")
+    if found.strays:
+        lines.append(f"  {found.strays} stray points left out")
+    if (miss := found.nearest) is not None:
+        flags = [f"--{name} {value:g}" for name in ("tolerance", "share") if (value := getattr(miss, name))]
+        plane = f"normal {_vector(miss.normal.round(6) + 0, 6)}  offset {miss.offset:.12g}"
+        lines.append(f"  nearest miss: {plane}" + f"; {' or '.join(flags)} would accept it" * bool(flags))
     return "\n".join(lines)
 
 
@@ -36,6 +41,7 @@ def symmetry(
     files: Files,
     /,
     tolerance: float | None = None,
+    share: float = 0.998,
     json: bool = False,
     plot: bool = False,
     method: Literal["search", "learned"] = "search",
@@ -45,22 +51,23 @@ def symmetry(
 
     Args:
         files: STL, OBJ, PLY, OFF, GLB, glTF or XYZ files.
-        tolerance: How close 99.8% of the reflected surface must land, as a share of the shape's size. By
+        tolerance: How close the reflected surface must land, as a share of the shape's size. By
             default 0.003, or for a point cloud what the spacing of its points allows.
+        share: How much of the reflected surface must land. For a scan that lacks a tenth, try 0.85.
         json: Print one line of JSON for each file.
         plot: Draw each shape with its planes, to NAME.symmetry.png in the current folder.
         method: Where proposals come from: descent, or the shipped learned operator.
         model: Take proposals from this operator, made by train-symmetry.
     """
     from mso_jax.apps.symmetry import find_symmetry, load_shape, symmetry_family
+    from mso_jax.apps.symmetry.detect import check_test
 
-    if tolerance is not None:
-        check_between("--tolerance", tolerance, 0, 0.5)
+    check_test(tolerance, share, "--")
     source = method if model is None else mso.load_prox(model, symmetry_family())
 
     def work(file: pathlib.Path) -> None:
         vertices, faces = load_shape(file)
-        found = find_symmetry(vertices, faces, tolerance=tolerance, method=source)
+        found = find_symmetry(vertices, faces, tolerance=tolerance, share=share, method=source)
         print(json_format.dumps({"file": str(file), **found.as_dict()}) if json else _report(file, found), flush=True)
         if plot:
             canvas, axes = figures.figure(1, 1, size=7, projection="3d")

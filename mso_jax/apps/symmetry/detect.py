@@ -1,6 +1,7 @@
 """From a shape to its verified planes and axes."""
 
 import dataclasses
+import decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ from mso_jax._core.checks import check_between
 from mso_jax.apps.symmetry import proposals
 from mso_jax.apps.symmetry.family import shipped_operator, task_of
 from mso_jax.apps.symmetry.proposals import through_centroid
-from mso_jax.apps.symmetry.shape import Shape, spread_directions
-from mso_jax.apps.symmetry.verify import Judge, distinct
+from mso_jax.apps.symmetry.shape import Shape
+from mso_jax.apps.symmetry.verify import DEFAULT_SHARE, Judge, common_line, distinct
 
 if TYPE_CHECKING:
     from mso_jax.learned.operator import ProxOperator
@@ -18,14 +19,27 @@ if TYPE_CHECKING:
 DEFAULT_TOLERANCE = 0.003
 _COARSEST_CLOUD = 0.1
 _MIN_POINTS = 30
+_LOOSEST_TOLERANCE, _LEAST_SHARE = 0.5, 0.5
+_HOLE_DEPTH = 0.3  # how far, in radii, a point that lands in a hole typically is from the surface
+_NARROW_TOLERANCE, _NARROW_SHARE = 2, 0.05  # a miss is narrow within this factor, or this difference
+_MISSES_TRIED = 4
 
 
 class Plane(NamedTuple):
-    """`normal . p = offset`. 99.8% of the reflected surface is within `error` x the shape's size of the surface."""
+    """`normal . p = offset`. The share of the reflected surface lands within `error` x the shape's size."""
 
     normal: np.ndarray
     offset: float
     error: float
+
+
+class Miss(NamedTuple):
+    """A rejected plane. Either `tolerance` or `share` would accept it; one is None if no allowed value would."""
+
+    normal: np.ndarray
+    offset: float
+    tolerance: float | None
+    share: float | None
 
 
 class Axis(NamedTuple):
@@ -45,6 +59,9 @@ class Symmetry:
         sphere: The centre, if every plane through one point is a mirror plane. Nothing else is then listed.
         tolerance: The tolerance that was used, as a share of `size`.
         size: The diagonal of the shape's oriented bounding box.
+        share: The share of the reflected surface that had to land.
+        nearest: The best rejected plane, if it failed narrowly or nothing passed.
+        strays: How many points of a cloud were left out for lying apart from its surface.
     """
 
     planes: list[Plane]
@@ -52,6 +69,9 @@ class Symmetry:
     sphere: np.ndarray | None
     tolerance: float
     size: float
+    share: float = DEFAULT_SHARE
+    nearest: Miss | None = None
+    strays: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """The same in plain lists and numbers, for JSON."""
@@ -61,7 +81,9 @@ class Symmetry:
 
         sphere = None if self.sphere is None else {"center": self.sphere.tolist()}
         listed = {"planes": list(map(plain, self.planes)), "axes": list(map(plain, self.axes))}
-        return {**listed, "sphere": sphere, "tolerance": self.tolerance, "size": self.size}
+        nearest = None if self.nearest is None else plain(self.nearest)
+        numbers = {name: getattr(self, name) for name in ("tolerance", "size", "share", "strays")}
+        return {**listed, "sphere": sphere, "nearest": nearest, **numbers}
 
 
 def find_symmetry(
@@ -69,6 +91,7 @@ def find_symmetry(
     faces: Any = None,
     *,
     tolerance: float | None = None,
+    share: float = DEFAULT_SHARE,
     method: "Literal['search', 'learned'] | ProxOperator" = "search",
 ) -> Symmetry:
     """Every mirror plane of a mesh or point cloud, each verified against the exact surface.
@@ -76,19 +99,21 @@ def find_symmetry(
     Args:
         vertices: (n, 3) coordinates.
         faces: (m, 3) vertex numbers, or None for a point cloud.
-        tolerance: How close to the surface 99.8% of its reflection must land, as a share of the shape's size.
+        tolerance: How close to the surface its reflection must land, as a share of the shape's size.
             None is 0.003, or for a point cloud what the spacing of its points allows.
+        share: How much of the reflection must land, from 0.5 to 1. Lower it for a scan with holes.
         method: Where proposals come from: descent and the principal axes, the shipped learned operator, or
             one from `train_symmetry`.
     """
     if isinstance(method, str) and method not in ("search", "learned"):
         raise ValueError(f"method must be 'search', 'learned' or a trained operator, got {method!r}")
+    check_test(tolerance, share)
     shape = Shape(vertices, faces)
-    tolerance = _default_tolerance(shape) if tolerance is None else tolerance
-    check_between("tolerance", tolerance, 0, 0.5)
-    judge, size = Judge(shape, tolerance * shape.size), shape.size * shape.radius
-    if all(np.isfinite(judge.error(plane)) for plane in through_centroid(spread_directions(24))):
-        return Symmetry([], [], shape.point_to_file(np.zeros(3)), tolerance, size)
+    tolerance = _default_tolerance(shape, share) if tolerance is None else tolerance
+    judge = Judge(shape, tolerance * shape.size, share)
+    nothing = Symmetry([], [], None, tolerance, shape.size * shape.radius, share, strays=shape.strays)
+    if (center := judge.sphere()) is not None:
+        return dataclasses.replace(nothing, sphere=shape.point_to_file(center))
 
     task, findings = task_of(shape), _Findings(judge)
     if isinstance(method, str) and method == "search":
@@ -100,22 +125,60 @@ def find_symmetry(
         findings.consider(through_centroid(np.eye(3)))
     else:
         rough = proposals.by_rollout(task, shipped_operator() if isinstance(method, str) else method)
-    findings.consider(proposals.promising(rough, task, judge.tolerance))
+    findings.consider(proposals.promising(rough, task, judge.tolerance + _HOLE_DEPTH * judge.outside))
     findings.complete()
 
-    planes = []
-    for row, error in sorted(findings.verified(), key=lambda pair: pair[1]):
-        normal = _signed(shape.to_file(row[:3]))
-        planes.append(Plane(normal, float(normal @ shape.point_to_file(row[3] * row[:3])), error / shape.size))
+    ranked = sorted(findings.verified(), key=lambda pair: pair[1])
+    planes = [Plane(*_in_file(shape, row), error / shape.size) for row, error in ranked]
     axes = [Axis(shape.point_to_file(point), _signed(shape.to_file(direction))) for point, direction in findings.axes]
-    return Symmetry(planes, axes, None, tolerance, size)
+    rejected = findings.rejected()
+    if not (planes or axes or len(rejected)):
+        rejected = judge.polish(proposals.promising(rough, task, np.inf)[:_MISSES_TRIED], keep_all=True)
+    nearest = _nearest_miss(judge, rejected, only_narrow=bool(planes or axes))
+    return dataclasses.replace(nothing, planes=planes, axes=axes, nearest=nearest)
 
 
-def _default_tolerance(shape: Shape) -> float:
+def check_test(tolerance: float | None, share: float, prefix: str = "") -> None:
+    if tolerance is not None:
+        check_between(f"{prefix}tolerance", tolerance, 0, _LOOSEST_TOLERANCE)
+    if np.ndim(share) or not _LEAST_SHARE <= share <= 1:
+        raise ValueError(f"{prefix}share must be a number from {_LEAST_SHARE} to 1, got {share!r}")
+
+
+def _in_file(shape: Shape, row: np.ndarray) -> tuple[np.ndarray, float]:
+    normal = _signed(shape.to_file(row[:3]))
+    return normal, float(normal @ shape.point_to_file(row[3] * row[:3]))
+
+
+def _nearest_miss(judge: Judge, rejected: np.ndarray, only_narrow: bool) -> Miss | None:
+    """The rejected plane that lands the most, with a margin, because another run polishes it anew."""
+    if not len(rejected):
+        return None
+    best = rejected[np.argmax([judge.shortfall(plane, judge.tolerance, 768)[1] for plane in rejected])]
+    distance, share = judge.shortfall(best, _NARROW_TOLERANCE * judge.tolerance)
+    if only_narrow and distance > _NARROW_TOLERANCE * judge.tolerance and 1 - share > judge.outside + _NARROW_SHARE:
+        return None
+    if not np.isfinite(distance):
+        distance = judge.shortfall(best, 2)[0]
+    tolerance = _rounded_up(1.1 * max(distance, judge.tolerance) / judge.shape.size)
+    share = round(1 - _rounded_up(1.1 * max(1 - share, judge.outside)), 6)
+    return Miss(
+        *_in_file(judge.shape, best),
+        tolerance if tolerance < _LOOSEST_TOLERANCE else None,
+        share if share >= _LEAST_SHARE else None,
+    )
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits."""
+    return float(decimal.Context(2, decimal.ROUND_UP).create_decimal(value))
+
+
+def _default_tolerance(shape: Shape, share: float) -> float:
     if shape.is_mesh:
         return DEFAULT_TOLERANCE
     count = len(shape.corners)
-    if count < _MIN_POINTS or (spacing := shape.spacing_tolerance() / shape.size) > _COARSEST_CLOUD:
+    if count < _MIN_POINTS or (spacing := shape.spacing_tolerance(1 - share) / shape.size) > _COARSEST_CLOUD:
         raise ValueError(
             f"{count} points are too few to show a surface; give a tolerance to test the points themselves"
         )
@@ -133,15 +196,21 @@ class _Findings:
         self._judge, self._tried = judge, np.zeros((0, 4))
         self._errors: list[float] = []
         self._scanned: list[np.ndarray] = []
+        self._fans: list[np.ndarray] = []  # the directions of lines whose planes are all settled
+        self._outstanding: list[tuple[np.ndarray, float]] = []
         self.axes: list[Axis] = []
 
     def _off_axes(self, planes: np.ndarray) -> np.ndarray:
         """Beside an axis of revolution, only the plane across it can be a mirror."""
-        return np.array([all(abs(plane[:3] @ axis.direction) > 0.5 for axis in self.axes) for plane in planes], bool)
+        return np.array([all(abs(plane[:3] @ fan) > 0.5 for fan in self._fans) for plane in planes], bool)
 
     def verified(self) -> list[tuple[np.ndarray, float]]:
         keep = np.isfinite(self._errors) & self._off_axes(self._tried)
-        return list(zip(self._tried[keep], np.array(self._errors)[keep].tolist()))
+        return [*zip(self._tried[keep], np.array(self._errors)[keep].tolist()), *self._outstanding]
+
+    def rejected(self) -> np.ndarray:
+        failed = self._tried[~np.isfinite(self._errors) & self._off_axes(self._tried)]
+        return distinct(failed, 2 * self._judge.resolution, self._passed())
 
     def _passed(self) -> np.ndarray:
         return self._tried[np.isfinite(self._errors)]
@@ -156,10 +225,16 @@ class _Findings:
         self._verify(self._judge.polish(distinct(rough, 2 * self._judge.resolution, self._passed())))
 
     def scan(self, point: np.ndarray, direction: np.ndarray) -> None:
-        if self.axes or any(abs(direction @ done) > 0.9999 for done in self._scanned):
+        if self._fans or any(abs(direction @ done) > 0.9999 for done in self._scanned):
             return
+        point, direction = self._judge.centered(point, direction)
         self._scanned.append(direction)
-        if (candidates := self._judge.around(point, direction)) is None:
+        best = [(plane, self._judge.error(plane)) for plane in self._judge.outstanding(point, direction)]
+        self._outstanding = [(plane, error) for plane, error in best if np.isfinite(error)]
+        if self._outstanding:
+            self._fans.append(direction)
+        elif (candidates := self._judge.around(point, direction)) is None:
+            self._fans.append(direction)
             self.axes.append(Axis(point, direction))
         else:
             self._verify(candidates)
@@ -172,8 +247,7 @@ class _Findings:
         if len(crossings):
             holds = np.abs(crossings @ planes[:, :3].T) < 2 * self._judge.resolution
             if len(fan := planes[holds[holds.sum(axis=1).argmax()]]) > 5:
-                direction = np.linalg.svd(fan[:, :3])[2][2]
-                self.scan(np.linalg.lstsq(np.vstack([fan[:, :3], direction]), np.append(fan[:, 3], 0))[0], direction)
+                self.scan(*common_line(fan))
         for _ in range(2):
             planes = np.array([row for row, _ in self.verified()]).reshape(-1, 4)[:20]
             images = planes - 2 * (planes[:, :3] @ planes[:, :3].T)[..., None] * planes[:, None]

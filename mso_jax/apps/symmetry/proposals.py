@@ -41,8 +41,8 @@ def _excess(planes: jax.Array, task: Task) -> jax.Array:
     return values - distance(task["field"], list(task["points"].T)).mean()
 
 
-def promising(planes: np.ndarray, task: Task, tolerance: float) -> np.ndarray:
+def promising(planes: np.ndarray, task: Task, slack: float) -> np.ndarray:
     """The distinct proposals that are worth polishing, best first."""
     excess = np.asarray(_excess(planes, task))
-    ranked = planes[np.argsort(excess)][: np.sum(excess < 0.015 + tolerance)].astype(float)
+    ranked = planes[np.argsort(excess)][: np.sum(excess < 0.015 + slack)].astype(float)
     return distinct(ranked, np.radians(4))[:_MOST]

@@ -8,6 +8,7 @@ from scipy.spatial import KDTree
 
 from mso_jax._core.extras import require
 from mso_jax.apps.inputs import finite_array
+from mso_jax.apps.symmetry.clouds import is_stray
 
 MAX_ELEMENTS = 10_000_000
 _MARKERS = 60_000
@@ -46,12 +47,17 @@ def _corners(vertices: Any, faces: Any) -> np.ndarray:
 class Shape:
     """Its own coordinates have the surface's centroid at 0, the principal axes as axes, and radius 1.
 
-    A plane is a row `(n_x, n_y, n_z, d)`, meaning `n . p = d`.
+    A plane is a row `(n_x, n_y, n_z, d)`, meaning `n . p = d`. A cloud's stray points are left out, and
+    `strays` counts them.
     """
 
     def __init__(self, vertices: Any, faces: Any = None) -> None:
         corners = _corners(vertices, faces)
         self.is_mesh = corners.shape[1] == 3
+        self.strays = 0
+        if not self.is_mesh:
+            strays = is_stray(corners[:, 0])
+            corners, self.strays = corners[~strays], int(strays.sum())
         origin = corners[0, 0].copy()
         corners -= origin  # far from the origin, areas and moments would lose their digits
         weights = np.linalg.norm(_area_vectors(corners), axis=1) if self.is_mesh else np.ones(len(corners))
@@ -151,7 +157,9 @@ class Shape:
         direction /= np.maximum(np.linalg.norm(direction, axis=1, keepdims=True), 1e-300)
         return distance.reshape(points.shape[:-1]), direction.reshape(points.shape)
 
-    def spacing_tolerance(self) -> float:
-        """How far a fresh sample of a cloud's surface can be from its points. Outliers do not raise it."""
+    def spacing_tolerance(self, outside: float) -> float:
+        """How far a fresh sample of a cloud's surface can be from its points, but for a tenth of `outside`."""
         gaps = self._markers[0].query(self.sample(20_000, np.random.default_rng(0)), [2])[0]
-        return float(min(1.4 * np.quantile(gaps, 0.998), 4 * np.median(gaps)))
+        rarest = 0.002  # rarer gaps are too few to measure, and take a margin instead
+        margin = 1.4 if outside / 10 < rarest else 1.1
+        return float(margin * np.quantile(gaps, 1 - max(outside / 10, rarest)))
