@@ -113,7 +113,7 @@ SEARCHES = {
     "find_minima": (lambda key: mso.find_minima(jnp.sum, mso.Ball(3), key), 0),
     "find_equilibria": (lambda key: mso.find_equilibria(jnp.sin, mso.Simplex(3), key), 0),
     "sparse_recovery": (lambda key: sparse.sparse_recovery(np.ones((2, 3)), [1, 2], 0.1, 0.5, key), 0),
-    "max_cut": (lambda key: cuts.max_cut(np.ones((4, 4)), key, max_starts=1), 1),
+    "max_cut": (lambda key: cuts.max_cut(np.ones((4, 4)), key, max_starts=1), 0),
 }
 
 
