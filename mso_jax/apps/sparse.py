@@ -18,14 +18,18 @@ from mso_jax.engine import LaneProgram
 from mso_jax.engine.rows import to_host
 from mso_jax.learned.family import Family
 from mso_jax.search.driver import Budget, Report, drive, starts_per_round
-from mso_jax.search.found import Minima
+from mso_jax.search.found import Ending, Minima
 from mso_jax.search.merging import distinct_rows
 from mso_jax.search.space import host_generator
 
 MAX_ENTRIES = 2**25
-_MAX_STEPS = 2000
+_MAX_STEPS, _MAX_LARGE_STEPS = 2000, 250
 _COOLING = 0.85  # of the smoothing, at each step
 _ROUND_WORK = 2**24  # multiplications in one step of all a round's starts
+_LARGE = 2**17  # entries of A, from which forming its weighted Gram matrix is most of a step
+_COVERED = 32  # columns, up to which random supports cover a problem
+_SURE = 3  # starts that must reach every minimum for the list to count as complete
+_CONTRAST = 30  # how much stiffer than the limit a zero entry stays
 _TIP = 1e-3
 
 
@@ -62,6 +66,11 @@ class _Reweighting(LaneProgram):
     alpha: Any
     p: Any
     lipschitz: Any
+    gram: Any  # A A^T for a large, wide A, or else None
+
+    @property
+    def max_steps(self) -> int:
+        return _MAX_LARGE_STEPS if self.A.size >= _LARGE else _MAX_STEPS
 
     def init(self, item: _Start) -> _State:
         return _State(item.x, item.smoothing, jnp.zeros_like(item.x), jnp.int32(0), jnp.array(True))
@@ -69,24 +78,42 @@ class _Reweighting(LaneProgram):
     def running(self, state: _State) -> jax.Array:
         return state.running
 
-    def _least_squares(self, x: jax.Array, size: jax.Array) -> jax.Array:
+    def _most_compliance(self, x: jax.Array) -> jax.Array:
+        """Past this, rounding would break the factorisation."""
+        return 1 / (100 * trees.epsilon(x) * self.lipschitz)
+
+    def _weight(self, state: _State) -> jax.Array:
+        """`alpha`, raised to where the floats can still tell a small entry from a large one, and from noise."""
+        smoothed = _CONTRAST * state.smoothing ** (2 - self.p) / (self.p * self._most_compliance(state.x))
+        noise = (_accuracy(state.x) * trees.largest(state.x)) ** (2 - self.p)
+        return jnp.where(self.alpha > 0, jnp.maximum(self.alpha, jnp.maximum(smoothed, noise)), 0)
+
+    def _least_squares(self, x: jax.Array, size: jax.Array, alpha: jax.Array) -> jax.Array:
         """Minimises the quadratic that touches the objective at x, made stiffer where rounding needs it."""
         A, (rows, columns) = self.A, self.A.shape
-        inverse_curvature = size ** (2 - self.p) / jnp.maximum(self.alpha * self.p, jnp.finfo(x.dtype).tiny)
-        compliance = jnp.minimum(inverse_curvature, 1 / (100 * trees.epsilon(x) * self.lipschitz))
+        inverse_curvature = size ** (2 - self.p) / jnp.maximum(alpha * self.p, jnp.finfo(x.dtype).tiny)
+        compliance = jnp.minimum(inverse_curvature, self._most_compliance(x))
+        if self.gram is not None:
+            # All but the largest entries take the least compliance, so that their columns need no product.
+            least, (largest, chosen) = compliance.min(), jax.lax.top_k(compliance, rows)
+            compliance, few = jnp.full_like(x, least).at[chosen].set(largest), A.T[chosen]
+            few *= jnp.sqrt(largest - least)[:, None]
         base = x * (1 - trees.divide(compliance, inverse_curvature))
+        target = self.y - A @ base
+        if self.gram is not None:
+            return base + compliance * (_solve_shifted(least * self.gram + few.T @ few, target) @ A)
         root = jnp.sqrt(compliance)
-        scaled, target = A * root, self.y - A @ base
+        scaled = A * root
         if rows <= columns:
             return base + root * (_solve_shifted(scaled @ scaled.T, target) @ scaled)
         return base + root * _solve_shifted(scaled.T @ scaled, target @ scaled)
 
     def step(self, state: _State, item: _Start) -> _State:
-        p = self.p
+        p, alpha = self.p, self._weight(state)
         with full_precision():
-            x = self._least_squares(state.x, jnp.hypot(state.x, state.smoothing))
+            x = self._least_squares(state.x, jnp.hypot(state.x, state.smoothing), alpha)
             descended = x - (self.A @ x - self.y) @ self.A / self.lipschitz
-        slope = jnp.where(self.alpha > 0, self.alpha * p * jnp.abs(x) ** (p - 1), 0)
+        slope = jnp.where(alpha > 0, alpha * p * jnp.abs(x) ** (p - 1), 0)
         shrunk = jnp.sign(descended) * jnp.maximum(jnp.abs(descended) - slope / self.lipschitz, 0)
         x = jnp.where(state.smoothing > 0, x, shrunk + 0.0)
         # No local minimum has a non-zero below this, where the penalty's curvature outweighs the fit's.
@@ -101,7 +128,7 @@ class _Reweighting(LaneProgram):
             jnp.where(faded, 0, _COOLING * state.smoothing),
             jnp.where(state.smoothing == 0, x - state.x, 0),
             state.steps + state.running.astype(jnp.int32),
-            state.running & ~still & (state.steps < _MAX_STEPS),
+            state.running & ~still & (state.steps < self.max_steps),
         )
 
     def result(self, state: _State, item: _Start) -> tuple[jax.Array, jax.Array]:
@@ -125,12 +152,12 @@ def _starts(random: np.random.Generator, count: int, rows: int, ranked: np.ndarr
     parents = ranked[((len(ranked) + 1) ** random.random(count) ** 2).astype(int) - 1]
     varied = np.where(random.random(noise.shape) < 0.7, parents, 0) + 0.3 * noise * support
     # Random supports cover a small problem, and are hopeless on a large one.
-    kind = random.choice(3, count, p=[0.2, 0.6, 0.2] if columns <= 32 else [0.3, 0, 0.7])
+    kind = random.choice(3, count, p=[0.2, 0.6, 0.2] if columns <= _COVERED else [0.3, 0, 0.7])
+    kind[(kind == 2) & ~parents.any(axis=1) & (columns > _COVERED)] = 0  # zero gives nothing to vary
     x = np.choose(kind[:, None], [noise, 3 * noise * support, varied])
     smoothing = scale * np.choose(
         kind, [10 ** random.uniform(-1, 0.3, count), 0, 10 ** random.uniform(-2, -0.3, count)]
     )
-    x[:2], smoothing[:2] = 0, (0, 3 * scale)  # zero itself, and the path from the least-norm solution
     return _Start(x, smoothing)
 
 
@@ -147,6 +174,7 @@ def sparse_recovery(
     """Local minima of `|Ax - y|^2 / 2 + alpha sum |x_i|^p` over all x, best first, with exact zeros.
 
     It adds starts until the best value stops improving, and lists the best point of each sign pattern met.
+    With p < 1, a large problem has far more local minima than that, so its result is never `complete`.
 
     Args:
         A: The measurement matrix, (m, n), with at most 2^25 entries.
@@ -161,23 +189,28 @@ def sparse_recovery(
     >>> sparse_recovery([[1.0]], [0.3], 0.5, 1.0, jax.random.key(0)).points.tolist()
     [[0.0]]
     """
-    matrix, target = finite_array(A, "A", 2).astype(float), finite_array(y, "y", 1).astype(float)
+    matrix, target = (finite_array(*named, MAX_ENTRIES).astype(float) for named in ((A, "A", 2), (y, "y", 1)))
     if len(target) != len(matrix):
         raise ValueError(f"y must have one entry for each of A's {len(matrix)} rows, got {len(target)}")
-    if matrix.size > MAX_ENTRIES:
-        raise ValueError(f"A has {matrix.size} entries, over the limit of {MAX_ENTRIES}")
     if np.ndim(alpha) or not 0 <= alpha < np.inf:
         raise ValueError(f"alpha must be a non-negative number, got {alpha!r}")
     if np.ndim(p) or not 0 < p <= 1:
         raise ValueError(f"p must be a number in (0, 1], got {p!r}")
     budget = Budget(max_starts=max_starts)
     search = _SparseSearch(matrix, target, float(alpha), float(p), host_generator(key), budget, mesh)
-    effort, dtype = drive(search, budget, patience=2 * search.round_size()), jnp.result_type(float)
+    # On a large problem, starts mostly agree, because the smoothing leads them the same way.
+    patience = search.round_size() * (1 if matrix.size >= _LARGE else 2)
+    effort, dtype = drive(search, budget, patience), jnp.result_type(float)
+    is_convex, is_covered = p == 1 or alpha == 0, matrix.shape[1] <= _COVERED and search.hits.min() >= _SURE
+    if effort.ending == Ending.COMPLETE and not (search.all_settled and (is_convex or is_covered)):
+        effort = dataclasses.replace(effort, ending=Ending.SETTLED)
+    points = np.array([_sharpened(x, matrix, target, alpha, p) for x in search.points])
+    order = np.argsort(values := _values(points, matrix, target, alpha, p), kind="stable")
     return Minima(
-        points=np.array([_sharpened(x, matrix, target, alpha, p) for x in search.points], dtype),
-        values=search.values.astype(dtype),
+        points=points[order].astype(dtype),
+        values=values[order].astype(dtype),
         isolated=np.full(len(search.values), alpha > 0),
-        shares=search.hits / effort.starts,
+        shares=search.hits[order] / effort.starts,
         effort=effort,
     )
 
@@ -200,10 +233,14 @@ class _SparseSearch:
         lengths, height = np.linalg.norm(A, axis=0), np.linalg.norm(y) or 1.0
         self._unit, self._used = height / np.where(lengths > 0, lengths, 1), lengths > 0
         normalised = A * self._unit / height
-        lipschitz = max(np.linalg.norm(normalised, 2) ** 2, 1)
+        rows, columns = A.shape
+        gram = normalised @ normalised.T if rows <= columns else normalised.T @ normalised
+        lipschitz = max(np.linalg.eigvalsh(gram)[-1], 1)
         fields = normalised, y / height, alpha * self._unit**p / height**2, p, lipschitz
-        self._program = _Reweighting(*(jnp.asarray(field, float) for field in fields))
+        shortcut = gram if A.size >= _LARGE and columns >= 2 * rows else None
+        self._program = _Reweighting(*jax.tree.map(lambda x: jnp.asarray(x, float), (*fields, shortcut)))
         self.points, self.values, self.hits = np.zeros((1, A.shape[1])), np.array([np.inf]), np.zeros(1)
+        self.all_settled, self._rounding = True, (_accuracy(self._program.y) * height) ** 2
 
     def round_size(self) -> int:
         A = self._program.A
@@ -211,7 +248,10 @@ class _SparseSearch:
 
     def propose(self, count: int) -> _Start:
         A = self._program.A
-        starts = _starts(self._random, count, len(A), self.points / self._unit, 2 / min(A.shape) ** 0.5)
+        scale = 2 / min(A.shape) ** 0.5
+        starts = _starts(self._random, count, len(A), self.points / self._unit, scale)
+        if not self._budget.starts:  # zero itself, and the path from the least-norm solution
+            starts.x[:2], starts.smoothing[:2] = 0, (0, 3 * scale)
         return _Start(*(column.astype(A.dtype) for column in starts))
 
     def run(self, starts: _Start) -> tuple[np.ndarray, np.ndarray]:
@@ -220,14 +260,20 @@ class _SparseSearch:
         return np.where(self._used, ends * self._unit, 0), steps
 
     def absorb(self, starts: _Start, ends: tuple[np.ndarray, np.ndarray]) -> Report:
-        (A, y, alpha, p), (points, steps), best = self._task, ends, self.values[0]
-        reached = np.sum((points @ A.T - y) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(points) ** p, axis=1)
+        (points, steps), best = ends, self.values[0]
+        reached = _values(points, *self._task)
+        cut_short = steps > self._program.max_steps
+        self.all_settled &= not cut_short.any()
         # A run that was cut short is no minimum yet, so it counts only if it is the best.
-        reached[(steps > _MAX_STEPS) & (reached > np.nanmin(reached, initial=best))] = np.inf
+        reached[cut_short & (reached > np.nanmin(reached, initial=best))] = np.inf
         self.points, self.values, self.hits = _best_of_each_pattern(
             np.vstack([self.points, points]), np.append(self.values, reached), np.append(self.hits, np.ones(len(steps)))
         )
-        return Report(bool(self.values[0] < best * (1 - 1e-6)), len(self.values))
+        return Report(bool(self.values[0] < best * (1 - 1e-6) - self._rounding), len(self.values))
+
+
+def _values(points: np.ndarray, A: np.ndarray, y: np.ndarray, alpha: float, p: float) -> np.ndarray:
+    return np.sum((points @ A.T - y) ** 2, axis=1) / 2 + alpha * np.sum(np.abs(points) ** p, axis=1)
 
 
 def _sharpened(x: np.ndarray, A: np.ndarray, y: np.ndarray, alpha: float, p: float) -> np.ndarray:
@@ -253,7 +299,7 @@ def sparse_family(A: ArrayLike, y: ArrayLike | None = None, bound: float = 2.0) 
     A task is `{"alpha", "p"}`, uniform in [0, 1] and [0.2, 0.5]. If `y` is None the task also holds `"y"`,
     the measurement of a random signal with about m / 2 non-zeros.
     """
-    matrix = finite_array(A, "A", 2)
+    matrix = finite_array(A, "A", 2, MAX_ENTRIES)
     rows, columns = matrix.shape
     fixed = None if y is None else finite_array(y, "y", 1)
     if fixed is not None and len(fixed) != rows:

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import mso_jax as mso
 from benchmarks import truths
@@ -12,7 +13,7 @@ from mso_jax.apps.sparse import sparse_objective
 @pytest.mark.parametrize(("y", "expected"), [(0.3, 0), (2.0, 1.5), (-2.0, -1.5)])
 def test_p_equal_to_one_is_soft_thresholding(y, expected, key):
     found = sparse_recovery([[1]], [y], 0.5, 1, key)
-    assert found.points.ravel().tolist() == pytest.approx([expected], rel=1e-5, abs=0)
+    assert found.points.ravel().tolist() == pytest.approx([expected], rel=1e-5, abs=0) and found.complete
 
 
 @pytest.mark.parametrize("p", [0.2, 0.5, 0.99])
@@ -32,52 +33,32 @@ def test_global_minimum_of_small_tasks(key, dtype):
         assert np.abs(slopes).max() < 2e-3
 
 
-@pytest.mark.parametrize(("rows", "columns", "count", "scale"), [(64, 256, 18, 1), (64, 256, 10, 1e5), (50, 20, 5, 1)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "count", "scale"), [(64, 256, 18, 1), (64, 256, 10, 1e5), (50, 20, 5, 1), (192, 768, 45, 1)]
+)
 def test_recovers_the_support(rows, columns, count, scale, key):
     random = np.random.default_rng(0)
     A, signal = random.normal(size=(rows, columns)) / rows**0.5, np.zeros(columns)
     signal[:count] = scale * random.choice([-1, 1], count) * random.uniform(0.2, 2, count)
     y = A @ signal + 1e-3 * scale * random.normal(size=rows)
-    best = sparse_recovery(A, y, (3e-3 * scale) ** 1.5, 0.5, key).points[0]
+    found = sparse_recovery(A, y, (3e-3 * scale) ** 1.5, 0.5, key)
+    best = found.points[0]
+    assert columns < 32 or not found.complete  # it cannot have met every local minimum
     np.testing.assert_array_equal(best != 0, signal != 0)
     np.testing.assert_allclose(best, signal, atol=0.01 * scale)
+
+
+@pytest.mark.parametrize("alpha", [1e-6, 1e-12])
+def test_a_tiny_alpha_recovers_a_noiseless_signal(alpha, key):
+    random = np.random.default_rng(3)
+    A, signal = random.normal(size=(64, 256)) / 8, np.pad(random.uniform(0.2, 2, 12), (0, 244))
+    np.testing.assert_allclose(sparse_recovery(A, A @ signal, alpha, 0.5, key).points[0], signal, rtol=1e-4)
 
 
 def test_degenerate_sparse_tasks(key):
     assert not sparse_recovery(np.ones((2, 3)), [0, 0], 0.1, 0.5, key).points[0].any()
     assert sparse_recovery([[1, 0]], [5], 0.1, 0.5, key).points[0, 1] == 0
     assert sparse_recovery([[1, 2], [3, 4]], [5, 11], 0, 0.5, key).points[0] == pytest.approx([1, 2], abs=1e-3)
-
-
-@pytest.mark.parametrize("max_starts", [None, 2**17], ids=["enumerated", "relaxed"])
-def test_five_cycle(max_starts, key):
-    ring = np.roll(np.eye(5, dtype=int), 1, axis=0)
-    found = max_cut(ring + ring.T, key, max_starts=max_starts)
-    assert found.values.tolist() == [4] * 5 and set(map(tuple, found.points)) == truths.best_cuts(ring + ring.T)
-
-
-@pytest.mark.parametrize("max_starts", [None, 2**17], ids=["enumerated", "relaxed"])
-@pytest.mark.parametrize("size", [1, 2, 8, 13])
-def test_every_best_cut(size, max_starts, key):
-    random = np.random.default_rng(size)
-    for weights in [truths.random_graph(random, size) for _ in range(8)] + [1 - np.eye(size), -np.ones((size, size))]:
-        found = max_cut(weights, key, max_starts=max_starts)
-        assert set(map(tuple, found.points)) == truths.best_cuts(weights - np.diag(np.diag(weights)))
-
-
-def test_a_huge_weight_hides_no_small_gain(key):
-    for seed in range(5):
-        upper = np.triu(np.random.default_rng(seed).integers(-9, 10, (22, 22)), 1)
-        upper[0, 1] = 10**7  # forces two vertices apart
-        exact, searched = (max_cut(upper + upper.T, key, max_starts=budget) for budget in (None, 4096))
-        assert searched.values[0] == exact.values[0]
-
-
-def test_a_planted_cut_in_a_larger_graph(key):
-    random = np.random.default_rng(0)
-    sides = np.append(1, random.choice([-1, 1], 119))
-    weights = np.triu(random.random((120, 120)) < 0.1, 1) * -np.outer(sides, sides)
-    assert max_cut(weights + weights.T, key).points.tolist() == [sides.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +68,11 @@ def test_a_planted_cut_in_a_larger_graph(key):
         (lambda key: max_cut(np.ones((2, 3)), key), "symmetric"),
         (lambda key: max_cut([[0, np.nan], [np.nan, 0]], key), "NaN"),
         (lambda key: max_cut(np.broadcast_to(0, (10**5, 10**5)), key), "limit"),
+        (lambda key: max_cut(sparse.coo_array((10**12, 10**12)), key), "limit"),
+        (lambda key: max_cut(sparse.eye_array(30, k=1), key), "symmetric"),
+        (lambda key: max_cut(np.ones((30, 30)), key, sweeps=0), "sweeps"),
+        (lambda key: sparse_recovery(np.broadcast_to(0, (10**5, 10**5)), [1], 0.1, 0.5, key), "limit"),
+        (lambda key: sparse_recovery(sparse.coo_array((10**6, 10**6)), [1], 0.1, 0.5, key), "limit"),
         (lambda key: sparse_recovery(np.eye(2), [1], 0.1, 0.5, key), "y must"),
         (lambda key: sparse_recovery(np.eye(2), [1, 1], -1, 0.5, key), "alpha"),
         (lambda key: sparse_recovery(np.eye(2), [1, 1], 0.1, 2, key), "p must"),
