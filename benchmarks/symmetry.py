@@ -1,11 +1,12 @@
 """Mirror planes of real meshes, each randomly rotated, moved and scaled."""
 
 import csv
+import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 
 import jax
 import numpy as np
@@ -211,7 +212,7 @@ def rollout():
 def command():
     import trimesh
 
-    table("The whole command", "mesh", "time", "peak memory", "planes")
+    table("The whole command", "mesh", "first run", "second run", "peak memory", "planes")
     script = "import resource, sys; from mso_jax.cli import main; main(); print(resource.getrusage(0).ru_maxrss)"
     block = trimesh.creation.box((1, 2, 3))
     with tempfile.TemporaryDirectory() as folder:
@@ -220,14 +221,10 @@ def command():
             trimesh.util.concatenate([block.subdivide(iterations=8), trimesh.creation.icosphere(7, 0.7)]),
         ):
             mesh.export(f"{folder}/mesh.stl")
-            began = time.perf_counter()
-            output = subprocess.check_output(
-                [sys.executable, "-c", script, "symmetry", f"{folder}/mesh.stl", "--json"], text=True
-            )
-            answer, kilobytes = output.splitlines()
-            cells = (
-                duration(time.perf_counter() - began),
-                f"{int(kilobytes) / 1e6:.2f} GB",
-                len(json.loads(answer)["planes"]),
-            )
+            arguments = [sys.executable, "-c", script, "symmetry", f"{folder}/mesh.stl", "--json"]
+            fresh = {**os.environ, "XDG_CACHE_HOME": f"{folder}/{len(mesh.faces)}"}
+            runs = [timed(functools.partial(subprocess.check_output, arguments, text=True, env=fresh)) for _ in "12"]
+            answer, kilobytes = runs[0][1].splitlines()
+            times = (duration(seconds) for seconds, _ in runs)
+            cells = *times, f"{int(kilobytes) / 1e6:.2f} GB", len(json.loads(answer)["planes"])
             row(f"{len(mesh.faces):,} triangles", *cells)

@@ -1,6 +1,8 @@
 """The `mso` command."""
 
+import atexit
 import contextlib
+import gc
 import os
 from collections.abc import Sequence
 
@@ -43,6 +45,9 @@ def _keep_compiled_code() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours, and not a program that calls us
         _keep_compiled_code()
+        # Imports and tracing make many objects and little garbage; searching them took a fifth of a short run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         config = (tyro.conf.FlagCreatePairsOff,)
         return _application().cli(prog="mso", args=arguments, config=config) or 0

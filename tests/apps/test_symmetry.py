@@ -87,6 +87,57 @@ def test_a_looser_tolerance_finds_approximate_symmetry():
     assert [0.003 < plane.error <= 0.03 for plane in posed(dented, tolerance=0.03).planes] == [True] * 3
 
 
+def test_strays_and_holes_in_a_scan():
+    random = np.random.default_rng(0)
+    vertices = BOX.vertices @ TURN.T + SHIFT
+    whole = benchmark.scan_of(vertices, BOX.faces, random, 6000, noise=0, hole=0)
+    found = find_symmetry(np.vstack([whole, SHIFT + 900]))
+    assert_box_planes(found, atol=3e-3)
+    assert 20 < found.strays < 120 and found.size == pytest.approx(14**0.5, rel=0.1) and found.nearest is None
+    holed = benchmark.scan_of(vertices, BOX.faces, random, 6000)
+    assert_box_planes(find_symmetry(holed, share=0.85), atol=0.01)
+    strict = find_symmetry(holed)
+    assert len(strict.planes) < 3 and 0.8 < strict.nearest.share < 0.998
+    assert len(find_symmetry(holed, share=strict.nearest.share).planes) > len(strict.planes)
+
+
+def test_a_scan_of_uneven_density_keeps_its_sparse_half():
+    points = trimesh.sample.sample_surface(BOX, 16_000, seed=0)[0]
+    found = find_symmetry(points[(points[:, 2] < 0) | (np.arange(len(points)) % 5 == 0)] @ TURN.T + SHIFT)
+    assert_box_planes(found, atol=0.01)
+
+
+@pytest.mark.parametrize(("sides", "planes", "axes"), [(96, 0, 1), (6, 6, 0)])
+def test_a_loose_test_tells_a_scanned_hexagon_from_a_circle(sides, planes, axes):
+    head = trimesh.creation.cylinder(1.2, 0.6, sections=sides).apply_translation([0, 0, 4])
+    bolt = trimesh.util.concatenate([trimesh.creation.cylinder(0.8, 8, sections=96), head])
+    found = find_symmetry(benchmark.scan_of(bolt.vertices, bolt.faces, np.random.default_rng(0)), share=0.85)
+    assert (len(found.planes), len(found.axes)) == (planes, axes)
+
+
+def test_the_flags_of_the_nearest_miss_accept_it(tmp_path, capsys):
+    dented = BOX.subdivide()
+    dented.vertices[0] += 0.1
+    dented.export(file := str(tmp_path / "dented.stl"))
+    assert cli.main(["symmetry", file, "--json"]) == cli.main(["symmetry", file]) == 0
+    answer, *text = capsys.readouterr().out.splitlines()
+    nearest = json.loads(answer)["nearest"]
+    assert not json.loads(answer)["planes"] and f"--tolerance {nearest['tolerance']} or --share" in text[1]
+    for flag in ("tolerance", "share"):
+        assert cli.main(["symmetry", file, "--json", f"--{flag}", str(nearest[flag])]) == 0
+        normals = [plane["normal"] for plane in json.loads(capsys.readouterr().out)["planes"]]
+        assert benchmark.recalled(np.array([nearest["normal"]]), normals, 2).all()
+    assert cli.main(["symmetry", file, "--share", "85"]) == 1 and "--share must" in capsys.readouterr().err
+    assert_box_planes(posed(BOX, share=1))
+
+
+def test_the_koala_misses_narrowly(data):
+    koala = load_shape(data / "meshes/organic/koala_low_resolution.obj")
+    found = find_symmetry(*koala)
+    assert not found.planes and 0.003 < found.nearest.tolerance < 0.005
+    assert len(find_symmetry(*koala, tolerance=found.nearest.tolerance).planes) == 1
+
+
 def test_the_objective_differentiates_and_other_sizes_do_not_recompile(caplog):
     task = task_of(Shape(BOX.vertices, BOX.faces))
     tilted = {"normal": np.float32([0.995, 0.0998, 0]), "offset": np.float32(0.05)}
