@@ -25,8 +25,8 @@ MAX_VERTICES, MAX_ENTRIES = 2_000_000, 10**8
 MAX_CUTS, _MOST_LISTED_SIGNS = 2**14, 2**25
 _MAX_ENUMERATED = 24
 _ROUND, _ROUND_SIGNS = 32, 2**13  # the fewest starts of a round; a small graph has more, up to this many signs
-_SWEEPS_PER_VERTEX, _MOST_SWEEPS = 5, 6000
-_MOST_START_COST, _SEARCH_COST = 5e9, 3e9  # edges visited by default: by one start, and by all unless one round is more
+_SWEEPS_PER_VERTEX, _MOST_SWEEPS = 7, 9000
+_MOST_START_COST, _SEARCH_COST = 5e9, 7e9  # edges visited by default: by one start, and by all unless one round is more
 _SURE_MEAN, _SURE_LEAST = 16, 4  # starts that must reach each best cut, on average and at least, to end a search
 
 
@@ -87,7 +87,7 @@ def max_cut(
         key: A random key.
         max_starts: The budget of starts. None is 65,536 for a small graph, down to 32 for a large one; with
             up to 24 vertices it tries every cut instead, which is exact and faster.
-        sweeps: Of each start. More give better cuts of a large graph. None is 5 a vertex, and at most 6,000.
+        sweeps: Of each start. More give better cuts of a large graph. None is 7 a vertex, and at most 9,000.
         mesh: Devices to split each round of starts over.
 
     >>> ring = np.roll(np.eye(5), 1, axis=0)

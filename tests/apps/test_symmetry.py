@@ -195,24 +195,32 @@ def test_real_meshes(data):
     assert np.mean(hits) >= 0.97
 
 
+def principal_mirrors(vertices, faces):
+    """With three different moments, every mirror plane is a principal one. Counts those by trimesh's own search."""
+    mesh = trimesh.Trimesh(vertices, faces, process=False)
+    centered = mesh.triangles - mesh.centroid
+    midpoints = (centered + np.roll(centered, 1, axis=1)) / 2  # they integrate a quadratic over a triangle exactly
+    moments, normals = np.linalg.eigh(np.einsum("t,tpi,tpj->ij", mesh.area_faces, midpoints, midpoints))
+    assert np.diff(moments).min() > 1e-3 * moments[2]
+    planes = [(normal, normal @ mesh.centroid, 0) for normal in normals.T]
+    return sum(misses <= 0.002 for misses in benchmark.independent_misses(vertices, faces, planes, 3000))
+
+
 def test_real_formats(data):
-    counts = {
-        "box.obj": 9,
-        "cube.glb": 9,
-        "comments.off": 9,
-        "negative_indices.obj": 9,
-        "suzanne.ply": 1,
-        "two_objects.obj": 3,
-    }
-    for path in (data / "mesh_formats").iterdir():
+    # Shapes with equal moments: cubes, a cube with a corner piece, two cubes in a row, a ball, and a chiral knot.
+    counts = dict.fromkeys(["box.obj", "cube.glb", "comments.off", "negative_indices.obj"], 9)
+    counts |= {"two_objects.obj": 3, "two_objects_mixed_case_names.stl": 5, "ballA.off": 0, "quadknot.obj": 0}
+    clouds = {"points_agisoft.xyz": 100, "points_emptyface.ply": 1024}
+    for path in (path for path in (data / "mesh_formats").iterdir() if path.suffix.lower() in files.SUFFIXES):
+        vertices, faces = load_shape(path)
         if path.name == "points_ascii.ply":
             with pytest.raises(ValueError, match="too few"):
-                find_symmetry(*load_shape(path))
-        elif path.suffix.lower() in files.SUFFIXES:
-            vertices, faces = load_shape(path)
+                find_symmetry(vertices)
+        elif path.name in clouds:
+            assert faces is None and len(vertices) == clouds[path.name] and find_symmetry(vertices).tolerance < 0.1
+        else:
             planes = find_symmetry(vertices, faces).planes
-            assert len(planes) == counts.get(path.name, len(planes)), path
-            assert (
-                faces is None
-                or max(benchmark.independent_misses(vertices, faces, planes[:2], 1000), default=0) <= 0.002
+            assert len(planes) == (counts[path.name] if path.name in counts else principal_mirrors(vertices, faces)), (
+                path
             )
+            assert max(benchmark.independent_misses(vertices, faces, planes[:2], 1000), default=0) <= 0.002

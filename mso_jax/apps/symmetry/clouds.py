@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 _NEIGHBOURS = 8
-_LEAST_POINTS = 200  # fewer are a list of positions and not a scan, so each one counts
+LEAST_SCAN = 200  # fewer are a list of positions and not a scan, so each one counts
 _MOST_STRAYS = 0.1
 _FAR = 3  # times the spacing that 90% of the points are within
 _APART = 1.6  # times the spacing of a point's own neighbours
@@ -14,7 +14,7 @@ _PATCH = 20  # points
 def is_stray(points: np.ndarray) -> np.ndarray:
     """Flags the points that lie much further from their neighbours than others do."""
     strays = np.zeros(len(points), bool)
-    if len(points) >= _LEAST_POINTS:
+    if len(points) >= LEAST_SCAN:
         tree = KDTree(points, balanced_tree=False)
         spacing = tree.query(points, [_NEIGHBOURS + 1], workers=-1)[0][:, 0]
         sparse = spacing > (usual := np.quantile(spacing, 1 - _MOST_STRAYS))
@@ -29,7 +29,7 @@ class Patches:
     def __init__(self, points: np.ndarray) -> None:
         self._tree = KDTree(points)
         # In a short list of positions, each stands for itself.
-        near = points[self._tree.query(points, range(1, _PATCH + 1) if len(points) >= _LEAST_POINTS else [1])[1]]
+        near = points[self._tree.query(points, range(1, _PATCH + 1) if len(points) >= LEAST_SCAN else [1])[1]]
         self._centers = near.mean(axis=1)
         near -= self._centers[:, None]
         spreads, axes = np.linalg.eigh(near.swapaxes(1, 2) @ near)

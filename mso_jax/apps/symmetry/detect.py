@@ -1,13 +1,12 @@
 """From a shape to its verified planes and axes."""
 
 import dataclasses
-import decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from mso_jax._core.checks import check_between
-from mso_jax.apps.symmetry import proposals
+from mso_jax.apps.symmetry import misses, proposals
 from mso_jax.apps.symmetry.family import shipped_operator, task_of
 from mso_jax.apps.symmetry.proposals import through_centroid
 from mso_jax.apps.symmetry.shape import Shape
@@ -19,9 +18,7 @@ if TYPE_CHECKING:
 DEFAULT_TOLERANCE = 0.003
 _COARSEST_CLOUD = 0.1
 _MIN_POINTS = 30
-_LOOSEST_TOLERANCE, _LEAST_SHARE = 0.5, 0.5
 _HOLE_DEPTH = 0.3  # how far, in radii, a point that lands in a hole typically is from the surface
-_NARROW_TOLERANCE, _NARROW_SHARE = 2, 0.05  # a miss is narrow within this factor, or this difference
 _MISSES_TRIED = 4
 
 
@@ -140,9 +137,9 @@ def find_symmetry(
 
 def check_test(tolerance: float | None, share: float, prefix: str = "") -> None:
     if tolerance is not None:
-        check_between(f"{prefix}tolerance", tolerance, 0, _LOOSEST_TOLERANCE)
-    if np.ndim(share) or not _LEAST_SHARE <= share <= 1:
-        raise ValueError(f"{prefix}share must be a number from {_LEAST_SHARE} to 1, got {share!r}")
+        check_between(f"{prefix}tolerance", tolerance, 0, misses.LOOSEST_TOLERANCE)
+    if np.ndim(share) or not misses.LEAST_SHARE <= share <= 1:
+        raise ValueError(f"{prefix}share must be a number from {misses.LEAST_SHARE} to 1, got {share!r}")
 
 
 def _in_file(shape: Shape, row: np.ndarray) -> tuple[np.ndarray, float]:
@@ -151,27 +148,14 @@ def _in_file(shape: Shape, row: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _nearest_miss(judge: Judge, rejected: np.ndarray, only_narrow: bool) -> Miss | None:
-    """The rejected plane that lands the most, with a margin, because another run polishes it anew."""
     if not len(rejected):
         return None
-    best = rejected[np.argmax([judge.shortfall(plane, judge.tolerance, 768)[1] for plane in rejected])]
-    distance, share = judge.shortfall(best, _NARROW_TOLERANCE * judge.tolerance)
-    if only_narrow and distance > _NARROW_TOLERANCE * judge.tolerance and 1 - share > judge.outside + _NARROW_SHARE:
+    best = misses.best_of(judge, rejected)
+    if only_narrow and not misses.is_narrow(judge, best):
         return None
-    if not np.isfinite(distance):
-        distance = judge.shortfall(best, 2)[0]
-    tolerance = _rounded_up(1.1 * max(distance, judge.tolerance) / judge.shape.size)
-    share = round(1 - _rounded_up(1.1 * max(1 - share, judge.outside)), 6)
     return Miss(
-        *_in_file(judge.shape, best),
-        tolerance if tolerance < _LOOSEST_TOLERANCE else None,
-        share if share >= _LEAST_SHARE else None,
+        *_in_file(judge.shape, best), misses.accepting_tolerance(judge, best), misses.accepting_share(judge, best)
     )
-
-
-def _rounded_up(value: float) -> float:
-    """To two digits."""
-    return float(decimal.Context(2, decimal.ROUND_UP).create_decimal(value))
 
 
 def _default_tolerance(shape: Shape, share: float) -> float:

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from mso_jax._core.extras import require
 from mso_jax.apps.inputs import finite_array
-from mso_jax.apps.symmetry.clouds import is_stray
+from mso_jax.apps.symmetry.clouds import LEAST_SCAN, is_stray
 
 MAX_ELEMENTS = 10_000_000
 _MARKERS = 60_000
@@ -162,4 +162,6 @@ class Shape:
         gaps = self._markers[0].query(self.sample(20_000, np.random.default_rng(0)), [2])[0]
         rarest = 0.002  # rarer gaps are too few to measure, and take a margin instead
         margin = 1.4 if outside / 10 < rarest else 1.1
-        return float(margin * np.quantile(gaps, 1 - max(outside / 10, rarest)))
+        reach = margin * np.quantile(gaps, 1 - max(outside / 10, rarest))
+        # A small cloud has kept its strays, which must not set the tolerance.
+        return float(reach if len(gaps) >= LEAST_SCAN else min(reach, 4 * np.median(gaps)))
