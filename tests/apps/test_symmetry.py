@@ -210,6 +210,7 @@ def test_real_formats(data):
     # Shapes with equal moments: cubes, a cube with a corner piece, two cubes in a row, a ball, and a chiral knot.
     counts = dict.fromkeys(["box.obj", "cube.glb", "comments.off", "negative_indices.obj"], 9)
     counts |= {"two_objects.obj": 3, "two_objects_mixed_case_names.stl": 5, "ballA.off": 0, "quadknot.obj": 0}
+    counts["pins.glb"] = 0  # in a scan of 720 angles with SciPy, about 1% of the surface misses at the best
     clouds = {"points_agisoft.xyz": 100, "points_emptyface.ply": 1024}
     for path in (path for path in (data / "mesh_formats").iterdir() if path.suffix.lower() in files.SUFFIXES):
         vertices, faces = load_shape(path)
