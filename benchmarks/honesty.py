@@ -52,6 +52,7 @@ def tasks(random, count, size, dtype, bounded):
 
 def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
     """For each solve: its kind, whether it is CONVERGED, and whether it is within 1% of a solution."""
+    max_evals = max(max_evals, 100 * size)
     starts, task = tasks(np.random.default_rng([seed, size]), count, size, dtype, bounded)
     with jax.enable_x64(dtype == "float64"):
         domain = mso.Box(0, np.inf) if bounded else None
@@ -74,11 +75,11 @@ def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
 
 def solves():
     header = "method", "dtype", "solves", "with a solution", "of which solved", "falsely converged"
-    table("Generated solves of 1, 2, 3 and 8 variables, with and without bounds", *header)
-    for (name, method), dtype in itertools.product(
-        {"default": None, "auto_eg": mso.auto_eg()}.items(), ("float32", "float64")
-    ):
-        runs = [outcomes(4000, size, dtype, bounded, method) for size in (1, 2, 3, 8) for bounded in (False, True)]
+    table("Generated solves of 2 to 150 variables, with and without bounds", *header)
+    default = [(15_000, 2, False), (15_000, 3, True), (8000, 8, False), (4000, 8, True), (60, 150, False)]
+    methods = {"default": (None, default), "auto_eg": (mso.auto_eg(), default[:1])}
+    for (name, (method, groups)), dtype in itertools.product(methods.items(), ("float32", "float64")):
+        runs = [outcomes(count, size, dtype, bounded, method) for count, size, bounded in groups]
         kind, converged, is_right = map(np.concatenate, zip(*runs))
         solvable = kind < len(SOLVABLE)
         share = f"{np.mean((converged & is_right)[solvable]):.1%}"
