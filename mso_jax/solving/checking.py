@@ -120,7 +120,8 @@ class Check(LaneProgram):
         self, flat: Flat, item: Item, z: jax.Array, start: jax.Array, size: jax.Array
     ) -> tuple[Correction, jax.Array]:
         """The correction at z, and whether F would truly vanish after it."""
-        offset = false_zeros.PROBE * size * scattered(z.size, 1, z.dtype)[0]
+        pattern = false_zeros.PROBE * scattered(z.size, 1, z.dtype)[0]
+        offset = size * pattern
         points = jnp.concatenate([jnp.stack([z, start]), jax.vmap(flat.project)(jnp.stack([z + offset, z - offset]))])
         value, at_start, ahead, behind = jax.vmap(flat.field)(points)
         product = flat.slope(z, value, size)
@@ -129,12 +130,10 @@ class Check(LaneProgram):
 
         change = slope.times(points[2] - z)
         start_shares = trees.divide(slope.row_sizes(jnp.abs(start)) + jnp.abs(at_start), fix.terms)
-        level = (jnp.abs(value) + jnp.abs(slope.times(offset)) < jnp.finfo(z.dtype).tiny / flat.epsilon) & (
-            at_start != 0
-        )
+        level = jnp.abs(value) + jnp.abs(slope.times(fix.unit * pattern)) < jnp.finfo(z.dtype).tiny / flat.epsilon
         is_false = false_zeros.is_only_steep(value, ahead, behind, change)
         is_false |= false_zeros.is_lost_in_runaway(value, ahead, behind, start_shares)
-        is_false |= false_zeros.fades(flat, start, at_start, z, level) if self.is_thorough else level.any()
+        is_false |= false_zeros.fades(flat, start, z, fix.unit * pattern, level) if self.is_thorough else level.any()
         if self.solver is Solver.LU:  # it leaves nothing over, unless it fails
             return fix, ~is_false & jnp.isfinite(trees.largest(fix.move))
         # Along a continuum a point can run so far out that rounding in F's terms hides a contradiction.
