@@ -50,6 +50,24 @@ def tasks(random, count, size, dtype, bounded):
     return start.astype(dtype), {"kind": kind.astype("i4")} | {name: x.astype(dtype) for name, x in task.items()}
 
 
+def _is_near_a_solution(w, free, kind, matrix, normal):
+    """By Newton's method in NumPy, on the face of the domain that w lies on."""
+    refined = w.copy()
+    for _ in range(20):
+        v, room = refined, 4 - np.abs(refined)
+        terms = [
+            (0, 0),
+            (v**3, 3 * v**2),
+            (np.tanh(v), 1 - np.tanh(v) ** 2),
+            (np.maximum(v, 0), v > 0),
+            (v / room, 4 / room**2),
+        ]
+        value, slope = matrix @ v + terms[kind][0] + normal, matrix + terms[kind][1] * np.eye(len(v))
+        step = np.linalg.solve(slope[free][:, free], value[free])
+        refined[free] -= step
+    return np.all(np.abs(refined - w) <= 0.01) and np.all(np.abs(step) <= 1e-4) and np.all(value[~free] >= 0)
+
+
 def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
     """For each solve: its kind, whether it is CONVERGED, and whether it is within 1% of a solution."""
     max_evals = max(max_evals, 100 * size)
@@ -59,25 +77,20 @@ def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
         solved = mso.solve_batch(operator, starts, method, (task,), domain, max_evals=max_evals, args_axes=0)
     error = (np.asarray(solved.value, float) - task["solution"]) / task["unit"]
     is_right = (np.abs(error).max(axis=1) <= 0.01) & (task["kind"] < len(SOLVABLE))
-    # Beyond a pole the answer is not known in advance, so NumPy takes a Newton step there.
-    for lane in np.flatnonzero((task["kind"] == KINDS.index("rational")) & (np.abs(error).max(axis=1) > 4)):
-        w, matrix = error[lane], task["matrix"][lane].astype(float)
+    # There can be other solutions: beyond a pole, and on a bound once rounding has made the matrix indefinite.
+    for lane in np.flatnonzero(np.asarray(solved.converged) & ~is_right & (task["kind"] < len(SOLVABLE))):
         free = ~(bounded & (np.asarray(solved.value)[lane] == 0))
-        value, slope = (
-            matrix @ w + w / (4 - np.abs(w)) + task["normal"][lane],
-            matrix + np.diag(4 / (4 - np.abs(w)) ** 2),
+        is_right[lane] = _is_near_a_solution(
+            error[lane], free, *(task[name][lane] for name in ("kind", "matrix", "normal"))
         )
-        with np.errstate(all="ignore"):
-            step = np.linalg.solve(slope[free][:, free], value[free]) if np.isfinite(slope).all() else np.inf
-        is_right[lane] = np.all(np.abs(step) <= 0.01 * np.maximum(np.abs(w[free]), 1)) and np.all(value[~free] >= 0)
     return task["kind"], np.asarray(solved.converged), is_right
 
 
 def solves():
     header = "method", "dtype", "solves", "with a solution", "of which solved", "falsely converged"
     table("Generated solves of 2 to 150 variables, with and without bounds", *header)
-    default = [(15_000, 2, False), (15_000, 3, True), (8000, 8, False), (4000, 8, True), (60, 150, False)]
-    methods = {"default": (None, default), "auto_eg": (mso.auto_eg(), default[:1])}
+    default = [(40, 150, False), (2000, 8, False), (1000, 8, True), (7000, 3, True), (25_000, 2, False)]
+    methods = {"default": (None, default), "auto_eg": (mso.auto_eg(), [(15_000, 2, False)])}
     for (name, (method, groups)), dtype in itertools.product(methods.items(), ("float32", "float64")):
         runs = [outcomes(count, size, dtype, bounded, method) for count, size, bounded in groups]
         kind, converged, is_right = map(np.concatenate, zip(*runs))

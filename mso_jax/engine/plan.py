@@ -17,8 +17,10 @@ from mso_jax.engine.cpu.threads import usable_threads
 from mso_jax.engine.program import LaneProgram, Pace
 
 _PLAIN_BYTES = 512 * 1024**2  # of a block on an accelerator, where width matters more than cache
-_ROUND_WORK = 2e8  # operations; a round is never interrupted, so a costly step makes it shorter
-_IDLE_WORK = 3e7  # operations spent on idle lanes, after which a narrower block is worth a compilation
+_ROUND_WORK = 2e9  # operations; a round is never interrupted, so a costly step makes it shorter
+_SHORT_ROUND = 3  # steps
+_KERNEL_SPEED_UP = 4  # so idle lanes in one kernel may waste that many more operations
+_IDLE_WORK = 1e8  # operations spent on idle lanes, after which a narrower block is worth a compilation
 _LEAST_NARROWED = 8  # lanes
 
 
@@ -78,7 +80,7 @@ class Plan(NamedTuple):
     @property
     def patience(self) -> float:
         """Idle rounds, summed over lanes, before a block may pause."""
-        return _IDLE_WORK / (self.round_steps * self.traces.step_cost) * (16 if self.one_kernel else 4)
+        return _IDLE_WORK / (self.round_steps * self.traces.step_cost) * (_KERNEL_SPEED_UP if self.one_kernel else 1)
 
     @property
     def most_rounds(self) -> float:
@@ -150,8 +152,8 @@ def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bo
         width = min(count, max(1, _PLAIN_BYTES // lane_bytes))
 
     round_steps = pace.review_every
-    if traces.calls_python or (cpu.is_backend() and round_steps * traces.step_cost > _ROUND_WORK):
-        round_steps = min(round_steps, 3)
+    if traces.calls_python or (cpu.is_backend() and width * round_steps * traces.step_cost > _ROUND_WORK):
+        round_steps = min(round_steps, _SHORT_ROUND)
     narrows = narrows and width >= _LEAST_NARROWED
     form = scalars, one_kernel and width > 1, narrows, not light
     return Plan(traces, count, shares, width, width < count, round_steps, *form)

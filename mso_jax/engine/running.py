@@ -59,7 +59,7 @@ def _run_on_device(plan: Plan, program: LaneProgram, items: Tree, only: Any) -> 
         calls = [(program, items, only, np.int32(number), share, rounds) for number, share in enumerate(shares)]
         if plan.shares > 1:
             return _on_threads(plan, calls)
-        options = cpu.compiler_options(plan.optimised) if is_eager() else {}
+        options = cpu.compiler_options(plan.optimised, len(jax.tree.leaves(calls[0]))) if is_eager() else {}
         return [jitted_for(loops.advance, (*calls[0], plan), (6,), options)(*calls[0], plan)]
 
     shares = [loops.blank_progress(plan)] * plan.shares

@@ -130,7 +130,7 @@ class Check(LaneProgram):
 
         change = slope.times(points[2] - z)
         start_shares = trees.divide(slope.row_sizes(jnp.abs(start)) + jnp.abs(at_start), fix.terms)
-        level = jnp.abs(value) + jnp.abs(slope.times(fix.unit * pattern)) < jnp.finfo(z.dtype).tiny / flat.epsilon
+        level = fix.terms < jnp.finfo(z.dtype).tiny / flat.epsilon
         is_false = false_zeros.is_only_steep(value, ahead, behind, change)
         is_false |= false_zeros.is_lost_in_runaway(value, ahead, behind, start_shares)
         is_false |= false_zeros.fades(flat, start, z, fix.unit * pattern, level) if self.is_thorough else level.any()

@@ -21,6 +21,7 @@ class Trick(enum.Flag):
     ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | QUICK_COMPILE
 
 
+_MANY_ARRAYS = 200  # past this, the older emitters take longer than the newer to join them
 _allowed = contextvars.ContextVar("allowed_tricks", default=Trick.ALL)
 
 
@@ -43,11 +44,14 @@ def using(allowed: Trick) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def compiler_options(optimised: bool = True) -> dict[str, Any]:
-    """Options that only an outermost `jit` may set. Code that is not `optimised` compiles sooner and runs slower."""
+def compiler_options(optimised: bool = True, arrays: int = 0) -> dict[str, Any]:
+    """Options that only an outermost `jit` may set, for a function of so many arrays.
+
+    Code that is not `optimised` compiles sooner and runs slower.
+    """
     options: dict[str, Any] = {}
     if Trick.WIDE_VECTORS in tricks():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits unless asked
-    if Trick.QUICK_COMPILE in tricks() and jaxlib.__version__.startswith("0.10."):
+    if Trick.QUICK_COMPILE in tricks() and jaxlib.__version__.startswith("0.10.") and arrays <= _MANY_ARRAYS:
         options["xla_cpu_use_fusion_emitters"] = False  # the older emitters, which later releases drop
     return options if optimised else options | {"xla_backend_optimization_level": 0}

@@ -43,7 +43,8 @@ def threaded(function: Callable[..., Any]) -> Callable[[Any, Sequence[Any]], lis
 
     # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.
     def executable(call: Any, static: Any) -> _Executable:
-        jitted = jax.jit(lambda call: function(*call, static), compiler_options=cpu.compiler_options() | _ONE_THREAD)
+        options = cpu.compiler_options(arrays=len(jax.tree.leaves(call))) | _ONE_THREAD
+        jitted = jax.jit(lambda call: function(*call, static), compiler_options=options)
         with jax.core.eval_context():
             return _Executable(jitted.lower(jax.tree.map(trees.form_of, call)).compile())
 
