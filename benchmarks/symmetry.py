@@ -141,31 +141,19 @@ def scan_of(vertices, faces, random, count=20_000, noise=0.003, strays=0.01, hol
     return np.vstack([points + noise * size * random.normal(size=points.shape), stray])
 
 
-def scans(seed=0, count=20_000, every=1):
+def scans(seed=0):
     if (folder := data_folder("meshes")) is None:
         return
-    header = (
-        "scan",
-        "share",
-        "recall within 1 degree",
-        "with those through a reported axis",
-        "planes reported",
-        "median time",
-    )
-    table(f"Scans of the clear-cut meshes: {count:,} points, 0.3% noise, 1% strays", *header)
-    for label, hole, share in (("a 10% hole", 0.1, 0.85), ("whole", 0, 0.998)):
-        random, hits, covered, reported, seconds = np.random.default_rng(seed), [], [], 0, []
-        for name, vertices, faces, listed, _ in list(clear_cut(folder, seed))[::every]:
-            points = scan_of(vertices, faces, random, count, hole=hole)
-            elapsed, found = timed(lambda points=points, share=share: find_symmetry(points, share=share))
-            hits += list(mine := recalled(listed, [plane.normal for plane in found.planes], 1))
-            through = [np.abs(listed @ axis.direction) < np.radians(1) for axis in found.axes]
-            covered += list(np.any([mine, *through], axis=0))
-            reported, seconds = reported + len(found.planes), [*seconds, elapsed]
-            summary = f"{mine.sum()} of {len(listed)}, {len(found.planes)} reported, {len(found.axes)} axes"
-            print(f"{name}: {summary}, {elapsed:.1f} s", file=sys.stderr)
-        shares = (f"{np.mean(flags):.3f} ({sum(flags)} of {len(flags)})" for flags in (hits, covered))
-        row(label, share, *shares, reported, duration(np.median(seconds)))
+    header = "recall within 1 degree", "axes right", "planes reported", "median time"
+    table("Scans of the clear-cut meshes at a share of 0.85", *header)
+    hits, axes, reported, seconds = [], [], 0, []
+    for number, (_, vertices, faces, listed, axis) in enumerate(clear_cut(folder, seed)):
+        points = scan_of(vertices, faces, np.random.default_rng(1000 * seed + number))
+        elapsed, found = timed(functools.partial(find_symmetry, points, share=0.85))
+        hits += list(recalled(listed, [plane.normal for plane in found.planes], 1))
+        axes.append(len(found.axes) == (axis is not None))
+        reported, seconds = reported + len(found.planes), [*seconds, elapsed]
+    row(f"{sum(hits)} of {len(hits)}", f"{sum(axes)} of {len(axes)}", reported, duration(np.median(seconds)))
 
 
 def rollout():

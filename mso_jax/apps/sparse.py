@@ -1,5 +1,6 @@
 """Sparse recovery with the non-convex penalty: `min |Ax - y|^2 / 2 + alpha sum |x_i|^p`."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
+from threadpoolctl import threadpool_limits
 
 from mso_jax import engine
 from mso_jax._core import trees
@@ -255,7 +257,9 @@ class _SparseSearch:
         return _Start(*(column.astype(A.dtype) for column in starts))
 
     def run(self, starts: _Start) -> tuple[np.ndarray, np.ndarray]:
-        ends, steps = to_host(engine.run(self._program, starts, mesh=self._mesh))
+        # The engine has a thread on each core already. LAPACK's own would double the time of a large factorisation.
+        with threadpool_limits(1, "blas") if self._program.A.size >= _LARGE else contextlib.nullcontext():
+            ends, steps = to_host(engine.run(self._program, starts, mesh=self._mesh))
         self._budget.evals += 2 * int(steps.sum())
         return np.where(self._used, ends * self._unit, 0), steps
 

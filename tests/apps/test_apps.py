@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 import mso_jax as mso
 from benchmarks import truths
@@ -22,12 +23,18 @@ def test_gradients_are_finite_at_zero(p):
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-def test_global_minimum_of_small_tasks(key, dtype):
+@pytest.fixture(scope="module")
+def solved_tasks():
     random = np.random.default_rng(1)
-    for _ in range(15):
-        A, y, alpha, p = task = truths.random_sparse_task(random)
-        found = sparse_recovery(*task, key)
-        assert found.values[0] == pytest.approx(truths.sparse_global_minimum(*task), rel=1e-5)
+    with threadpool_limits(1):  # on a busy machine, idle BLAS threads make SciPy's small descents crawl
+        tasks = [truths.random_sparse_task(random) for _ in range(15)]
+        return [(task, truths.sparse_global_minimum(*task)) for task in tasks]
+
+
+def test_global_minimum_of_small_tasks(solved_tasks, key, dtype):
+    for (A, y, alpha, p), least in solved_tasks:
+        found = sparse_recovery(A, y, alpha, p, key)
+        assert found.values[0] == pytest.approx(least, rel=1e-5)
         assert (np.diff(found.values) >= 0).all() and np.count_nonzero(found.points, axis=1).max() <= 4
         slopes = (found.points @ A.T - y) @ A * found.points + alpha * p * np.abs(found.points) ** p
         assert np.abs(slopes).max() < 2e-3
