@@ -211,6 +211,7 @@ def test_real_formats(data):
     counts = dict.fromkeys(["box.obj", "cube.glb", "comments.off", "negative_indices.obj"], 9)
     counts |= {"two_objects.obj": 3, "two_objects_mixed_case_names.stl": 5, "ballA.off": 0, "quadknot.obj": 0}
     counts["pins.glb"] = 0  # in a scan of 720 angles with SciPy, about 1% of the surface misses at the best
+    counts["plate_holes.STL"] = 1  # by trimesh, 0.21% of 9,000 points miss a second, which fewer cannot show
     clouds = {"points_agisoft.xyz": 100, "points_emptyface.ply": 1024}
     for path in (path for path in (data / "mesh_formats").iterdir() if path.suffix.lower() in files.SUFFIXES):
         vertices, faces = load_shape(path)
