@@ -20,6 +20,7 @@ OTHERS = [
     "peers.libraries",
     "peers.noise",
     "peers.gan",
+    "fairness.fairness",
     "searches.minima",
     "niching.simple",
     "niching.compositions",

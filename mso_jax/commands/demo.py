@@ -68,7 +68,7 @@ def _paths(problem: Problem, start: list[float], evals: int, ax: Any) -> None:
 def _learned(axes: Any, steps: int) -> None:
     family, began = mso.problems.conic(), time.perf_counter()
     print(f"\nTraining a proximal operator on random conics, {steps} steps", flush=True)
-    prox = mso.train_prox(family, jax.random.key(0), steps=steps, width=48, batch_points=4)
+    prox = mso.train_prox(family, jax.random.key(0), loss="proximal", steps=steps, width=48, batch_points=4)
     starts, tasks = family.domain.sample(jax.random.key(1), 1024), conic_test_tasks()
     ends = jax.vmap(prox.rollout, (None, 0))(starts, tasks)
     near = jax.vmap(jax.vmap(family.objective, (0, None)))(ends, tasks) < 0.1

@@ -23,7 +23,7 @@ from mso_jax.learned.trainer import Options, Plan, Trainer
 
 _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many times over, were f linear
 _FIRST_WEIGHT_OVER_SLOPE = 30
-_LEAST_STEPS, _MOST_DESCENT_STEPS, _MOST_MATCH_STEPS = 4000, 10_000, 30_000  # by default
+_DESCENT_STEPS, _MATCH_STEPS = 10_000, (4000, 30_000)  # by default; matching takes more for more variables
 _SHORT_RUN = 1000  # steps: fewer take less time than compiling a search
 _MOST_SEARCHED = 32  # variables; with more, the solutions are seldom few enough to list
 _SEARCHED_AT_ONCE = 128  # tasks
@@ -59,8 +59,7 @@ def train_prox(
 ) -> ProxOperator:
     """Learns an operator that takes any start towards a solution of any task of the family.
 
-    Training ends by scoring the operator against the search on unseen tasks, as `.score`. It does so if it has
-    1,000 steps or more, and the family has a sampler, at most 32 variables, and no encoder, probe or embedding.
+    If it searched any tasks from the family's sampler, it ends by scoring the operator on unseen ones, as `.score`.
 
     Args:
         family: The problems to learn.
@@ -71,7 +70,7 @@ def train_prox(
         loss: "proximal" descends on that sum (Li et al., ICLR 2023). "solved" solves some tasks by search, and learns
             to send each start to the solution nearest to it. None is "solved" if a trial search finds a few isolated
             solutions for each task, no weight is given, nothing is hidden, and the run has 1,000 steps or more.
-        steps: Optimiser steps. None is 4,000 to 30,000, growing with the number of variables.
+        steps: Optimiser steps. None is 10,000, or for "solved" 4,000 to 30,000, growing with the number of variables.
         tasks: A data set to use in place of the family's sampler: an array, tuple or dict stacked along a
             leading axis, or a list or any other object with `len` and indexing, read 1 GiB at a time.
         checkpoint: A file to save to every ten seconds and on interruption. If it exists, training resumes
@@ -106,9 +105,9 @@ def train_prox(
 
     trainer = Trainer(family, key, options)
     loss = loss or _implied_loss(family, weight, checkpoint)
-    wants_trial = loss == "solved" or (_is_worth_searching(trainer) and (loss is None or tasks is None))
+    wants_trial = loss == "solved" or (loss is None and _is_worth_searching(trainer))
     trial = _solve(trainer, 0) if wants_trial else None
-    if trial is not None and (loss == "solved" or (loss is None and trial.is_ordinary())):
+    if trial is not None and (loss == "solved" or trial.is_ordinary()):
         plan = _matching(trainer, trial)
     else:
         plan = _descending(trainer, proximal_loss)
@@ -146,9 +145,8 @@ def _implied_loss(family: Family, weight: float | None, checkpoint: PathLike | N
     return "solved" if family.is_game else None if family.observe is None else "proximal"
 
 
-def _steps(trainer: Trainer, wanted: int, most: int) -> int:
-    options = trainer.options
-    return options.steps or recorded_settings(options.checkpoint).get("steps") or min(max(wanted, _LEAST_STEPS), most)
+def _steps(options: Options, default: int) -> int:
+    return options.steps or recorded_settings(options.checkpoint).get("steps", default)
 
 
 def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
@@ -156,7 +154,7 @@ def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
     loss: Any = make_loss(slope)
     first_weight = max(loss.weight, _FIRST_WEIGHT_OVER_SLOPE * slope()) if trainer.options.stiff_start else loss.weight
     lesson_for = functools.partial(Descend.on, loss, first_weight, trainer.family)
-    steps = _steps(trainer, 2000 * trainer.family.space.size, _MOST_DESCENT_STEPS)
+    steps = _steps(trainer.options, _DESCENT_STEPS)
     settings = {"loss": dataclasses.asdict(loss), "first_weight": first_weight}
     return Plan(lesson_for, trainer.source, steps, loss.weight, settings)
 
@@ -176,7 +174,7 @@ def _matching(trainer: Trainer, trial: Solved) -> Plan:
     family, options = trainer.family, trainer.options
     if not trial.counts.any():
         raise ValueError(f"the search found no solution of any of {len(trial.counts)} tasks, so nothing can be learned")
-    steps = _steps(trainer, 1000 * family.space.size**2, _MOST_MATCH_STEPS)
+    steps = _steps(options, int(np.clip(1000 * family.space.size**2, *_MATCH_STEPS)))
     work = trial.evals.mean(dtype=float) * (cost_of(family, trainer.examples) + _SEARCH_OVERHEAD)
     wanted = min(steps * options.batch_tasks / _USES_OF_A_TASK, steps * _SOLVING_WORK / work)
     count = 2 ** round(np.log2(np.clip(wanted, _LEAST_SOLVED, _MOST_SOLVED)))

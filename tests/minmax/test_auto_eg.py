@@ -12,12 +12,12 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 @pytest.mark.parametrize("case", [*games.planar_cases(1000)], ids=lambda case: case.name)
 def test_converges_on_test_problems_and_moved_copies(case, quick_compiling):
-    assert mso.solve_batch(case.operator, case.starts, args=case.args).converged.mean() >= 0.99
+    assert mso.solve_batch(case.operator, case.starts, mso.auto_eg(), case.args).converged.mean() >= 0.99
 
 
 @pytest.mark.parametrize("case", [*games.linear_cases(2, (2, 30))], ids=lambda case: case.name)
 def test_solves_linear_games(case):
-    solved = mso.solve_batch(case.operator, case.starts, args=case.args, tol=1e-6, max_evals=3000)
+    solved = mso.solve_batch(case.operator, case.starts, mso.auto_eg(), case.args, tol=1e-6, max_evals=3000)
     assert solved.converged.all() and np.abs(solved.value - case.args[1]).max() < 1e-4
 
 
@@ -27,7 +27,9 @@ def test_scale_hardly_changes_the_count(precision, key):
     F = lambda z, stretch, gain: gain * problem.operator(z / stretch)
     counts = []
     for stretch, gain in np.array([(1, 1), (1e6, 1), (1e-6, 1), (1, 1e6), (1, 1e-6)], precision):
-        solved = mso.solve_batch(F, stretch * problem.box.sample(key, 500).astype(precision), args=(stretch, gain))
+        solved = mso.solve_batch(
+            F, stretch * problem.box.sample(key, 500).astype(precision), mso.auto_eg(), args=(stretch, gain)
+        )
         assert solved.converged.all()
         counts.append(np.median(solved.evals))
     assert max(counts) <= 1.1 * min(counts)
@@ -35,7 +37,7 @@ def test_scale_hardly_changes_the_count(precision, key):
 
 def test_wells_ends_only_at_nash_equilibria(key):
     problem = mso.problems.wells()
-    solved = mso.solve_batch(problem.operator, problem.box.sample(key, 30_000))
+    solved = mso.solve_batch(problem.operator, problem.box.sample(key, 30_000), mso.auto_eg(), tol=1e-8)
     np.testing.assert_allclose(np.abs(solved.value), 1, atol=1e-6)
 
 
@@ -44,13 +46,13 @@ def test_minimisation_avoids_saddles_and_maxima(size, quick_compiling):
     random = np.random.default_rng(size)
     turn, weights = games.rotation(random, size), np.geomspace(1, 10, size)
     f = lambda x: jnp.sum(weights * ((turn @ x) ** 2 - 1) ** 2) + jnp.sin(2 * x).sum()
-    solved = mso.solve_batch(jax.grad(f), random.uniform(-2, 2, (500, size)))
+    solved = mso.solve_batch(jax.grad(f), random.uniform(-2, 2, (500, size)), mso.auto_eg(), tol=1e-8)
     assert solved.converged.all()
     assert np.linalg.eigvalsh(jax.jit(jax.vmap(jax.hessian(f)))(solved.value)).min() > 0
 
 
 def test_returns_from_where_f_is_undefined(quick_compiling):
-    assert mso.solve(lambda z: jnp.log(z), 50.0).value == pytest.approx(1)
+    assert mso.solve(lambda z: jnp.log(z), 50.0, mso.auto_eg(), tol=1e-9).value == pytest.approx(1)
 
 
 def test_memory_is_as_documented():
