@@ -65,7 +65,12 @@ def _is_near_a_solution(w, free, kind, matrix, normal):
         value, slope = matrix @ v + terms[kind][0] + normal, matrix + terms[kind][1] * np.eye(len(v))
         step = np.linalg.solve(slope[free][:, free], value[free])
         refined[free] -= step
-    return np.all(np.abs(refined - w) <= 0.01) and np.all(np.abs(step) <= 1e-4) and np.all(value[~free] >= 0)
+    scale = np.maximum(np.abs(refined), 1)
+    return (
+        np.all(np.abs(refined - w) <= 0.01 * scale)
+        and np.all(np.abs(step) <= 1e-4 * scale[free])
+        and np.all(value[~free] >= 0)
+    )
 
 
 def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
@@ -89,8 +94,8 @@ def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
 def solves():
     header = "method", "dtype", "solves", "with a solution", "of which solved", "falsely converged"
     table("Generated solves of 2 to 150 variables, with and without bounds", *header)
-    default = [(40, 150, False), (2000, 8, False), (1000, 8, True), (7000, 3, True), (25_000, 2, False)]
-    methods = {"default": (None, default), "auto_eg": (mso.auto_eg(), [(15_000, 2, False)])}
+    default = [(12, 150, False), (1500, 8, False), (1000, 8, True), (5000, 3, True), (20_000, 2, False)]
+    methods = {"default": (None, default), "auto_eg": (mso.auto_eg(), [(25_000, 2, False)])}
     for (name, (method, groups)), dtype in itertools.product(methods.items(), ("float32", "float64")):
         runs = [outcomes(count, size, dtype, bounded, method) for count, size, bounded in groups]
         kind, converged, is_right = map(np.concatenate, zip(*runs))

@@ -2,6 +2,8 @@ import gc
 import os
 import pathlib
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each test process has one core, and idle threads spin
+
 import hypothesis
 import jax
 import jaxlib
