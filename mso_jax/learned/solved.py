@@ -18,7 +18,6 @@ from mso_jax.learned.rollout import Rollout, roll_out
 
 MOST_SOLUTIONS = 64  # of one task
 _MOST_EVALS = 200_000  # for one task
-_ORDINARY = 0.9  # the share of tasks that must have a short list of isolated solutions
 _REACHED = 0.02  # of the domain's extent
 _STARTS_PER_SOLUTION, _LEAST_STARTS = 8, 64
 
@@ -28,7 +27,6 @@ class Solved(NamedTuple):
 
     observed: Tree
     solutions: np.ndarray  # flat, with NaN in spare rows
-    listable: np.ndarray  # whether they are few and isolated
     evals: np.ndarray
 
     @classmethod
@@ -36,16 +34,11 @@ class Solved(NamedTuple):
         limits = {"size": MOST_SOLUTIONS, "max_evals": _MOST_EVALS, "progress": False}
         found = jax.device_get(search_of(family)(key, (tasks,), args_axes=0, **limits))
         solutions = np.asarray(family.space.flatten(found.points), "f4")
-        listable = (found.isolated.sum(axis=1) == found.count) & (found.count < MOST_SOLUTIONS)
-        return cls(jax.device_get(observed), solutions, listable, found.evals)
+        return cls(jax.device_get(observed), solutions, found.evals)
 
     @property
     def counts(self) -> np.ndarray:
         return np.isfinite(self.solutions[..., 0]).sum(axis=1)
-
-    def is_ordinary(self) -> bool:
-        """Whether lists describe the family. They do not describe a continuum, or a swarm of minima."""
-        return bool(self.listable.mean() >= _ORDINARY and self.counts.any())
 
     def as_data_set(self) -> dict[str, Tree]:
         rows = {"observed": self.observed, "solutions": self.solutions[:, : self.counts.max()]}

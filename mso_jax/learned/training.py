@@ -24,8 +24,6 @@ from mso_jax.learned.trainer import Options, Plan, Trainer
 _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many times over, were f linear
 _FIRST_WEIGHT_OVER_SLOPE = 30
 _DESCENT_STEPS, _MATCH_STEPS = 10_000, (4000, 30_000)  # by default; matching takes more for more variables
-_SHORT_RUN = 1000  # steps: fewer take less time than compiling a search
-_MOST_SEARCHED = 32  # variables; with more, the solutions are seldom few enough to list
 _SEARCHED_AT_ONCE = 128  # tasks
 _LEAST_SOLVED, _MOST_SOLVED = 1024, 32_768  # tasks
 _USES_OF_A_TASK = 32  # on average; fewer would spend more on solving than it gains
@@ -59,7 +57,7 @@ def train_prox(
 ) -> ProxOperator:
     """Learns an operator that takes any start towards a solution of any task of the family.
 
-    If it searched any tasks from the family's sampler, it ends by scoring the operator on unseen ones, as `.score`.
+    With the "solved" loss and the family's sampler, it ends by scoring the operator on unseen ones, as `.score`.
 
     Args:
         family: The problems to learn.
@@ -68,8 +66,7 @@ def train_prox(
             take shorter steps and keep more local minima. None is the family's own, or else follows the scale of
             the objective's gradient.
         loss: "proximal" descends on that sum (Li et al., ICLR 2023). "solved" solves some tasks by search, and learns
-            to send each start to the solution nearest to it. None is "solved" if a trial search finds a few isolated
-            solutions for each task, no weight is given, nothing is hidden, and the run has 1,000 steps or more.
+            to send each start to the solution nearest to it. None is "solved" for a game, and otherwise "proximal".
         steps: Optimiser steps. None is 10,000, or for "solved" 4,000 to 30,000, growing with the number of variables.
         tasks: A data set to use in place of the family's sampler: an array, tuple or dict stacked along a
             leading axis, or a list or any other object with `len` and indexing, read 1 GiB at a time.
@@ -104,14 +101,10 @@ def train_prox(
         return ProximalLoss(_WEIGHT_OVER_SLOPE * slope() if weight is None else float(weight))
 
     trainer = Trainer(family, key, options)
-    loss = loss or _implied_loss(family, weight, checkpoint)
-    wants_trial = loss == "solved" or (loss is None and _is_worth_searching(trainer))
-    trial = _solve(trainer, 0) if wants_trial else None
-    if trial is not None and (loss == "solved" or trial.is_ordinary()):
-        plan = _matching(trainer, trial)
-    else:
-        plan = _descending(trainer, proximal_loss)
-    return trainer.fit(plan, trial if tasks is None else None)
+    if (loss or _implied_loss(family, weight, checkpoint)) == "proximal":
+        return trainer.fit(_descending(trainer, proximal_loss))
+    unseen = _solve(trainer, 0)
+    return trainer.fit(_matching(trainer, unseen), unseen if tasks is None else None)
 
 
 def train_gol(
@@ -136,13 +129,12 @@ def train(family: Family, key: jax.Array, make_loss: MakeLoss, **options: Any) -
     return trainer.fit(_descending(trainer, make_loss))
 
 
-def _implied_loss(family: Family, weight: float | None, checkpoint: PathLike | None) -> Any:
-    """None if a trial search must decide."""
+def _implied_loss(family: Family, weight: float | None, checkpoint: PathLike | None) -> str:
     if weight is not None:
         return "proximal"
     if recorded := recorded_settings(checkpoint):
         return "solved" if recorded["loss"] == _SOLVED_LOSS else "proximal"
-    return "solved" if family.is_game else None if family.observe is None else "proximal"
+    return "solved" if family.is_game else "proximal"
 
 
 def _steps(options: Options, default: int) -> int:
@@ -157,11 +149,6 @@ def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
     steps = _steps(trainer.options, _DESCENT_STEPS)
     settings = {"loss": dataclasses.asdict(loss), "first_weight": first_weight}
     return Plan(lesson_for, trainer.source, steps, loss.weight, settings)
-
-
-def _is_worth_searching(trainer: Trainer) -> bool:
-    family, is_short = trainer.family, (trainer.options.steps or _SHORT_RUN) < _SHORT_RUN
-    return not (is_short or family.encoder or family.probe or family.embed or family.space.size > _MOST_SEARCHED)
 
 
 def _solve(trainer: Trainer, batch: int) -> Solved:

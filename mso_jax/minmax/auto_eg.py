@@ -46,10 +46,10 @@ class Visit(NamedTuple):
 
 
 class Leaps(NamedTuple):
+    slide: jax.Array  # the last leap's length along a face, in steps; 0 if it was an ordinary leap
     to_beat: jax.Array  # a residual that each kept leap lowers, so that leaps cannot cycle
     predicted: jax.Array  # the model's residual at the pending leap
     misses: jax.Array  # leaps since the last kept one
-    slide: jax.Array  # the last leap's length along a face, in steps; 0 if it was an ordinary leap
 
 
 class Memory(NamedTuple):
@@ -82,7 +82,7 @@ def _init(params: Tree, pairs: int) -> MethodState:
     def zero(dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
         return jnp.zeros((), dtype or trees.scalar_dtype(params))
 
-    leaps = Leaps(zero() + jnp.inf, zero(), zero(jnp.int32), zero())
+    leaps = Leaps(zero(), zero() + jnp.inf, zero(), zero(jnp.int32))
     last = optax.tree.zeros_like(Visit(params, params, params))
     secants = Secants.blank(params, max(1, min(pairs, trees.size(params))))
     memory = Memory(zero(jnp.int32), zero(), leaps, last, Request.blank(params), Farthest.blank(params), secants)
@@ -156,7 +156,7 @@ def _plan_leap(new: Memory, seen: Observation, explore: jax.Array, terms: Terms)
         stride, leap = new.step * jnp.maximum(slide, 1), leap | sliding
     subgradient = optax.tree.sub(seen.here.tangent, seen.here.value) if domains.has_penalty(terms) else None
     landing = domains.shrink(terms, trees.add_scaled(best, -stride, field), stride, subgradient)
-    return leap, landing, Leaps(to_beat, predicted, misses, slide)
+    return leap, landing, Leaps(slide, to_beat, predicted, misses)
 
 
 def _move(value: Tree, state: MethodState, params: Tree, terms: Terms, constrained: bool) -> tuple[Tree, MethodState]:

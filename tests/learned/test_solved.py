@@ -23,7 +23,7 @@ def test_an_angle_keeps_all_its_minima_of_unequal_depth(key, tmp_path):
 
     family = mso.Family(objective, mso.Periodic(-np.pi, np.pi), lambda key: jax.random.uniform(key, minval=2, maxval=4))
     train = lambda **options: mso.train_prox(family, key, checkpoint=tmp_path / "run", **options, **SMALL)
-    prox = train(steps=1000)
+    prox = train(loss="solved", steps=1000)
     assert prox.proximal_weight is None and prox.score.reached > 0.99 and prox.score.error < 0.003
     assert "reaches 100% of unseen solutions" in repr(prox)
     chex.assert_trees_all_equal(mso.load_prox(tmp_path / "run", family), prox)
@@ -63,12 +63,12 @@ def test_a_family_of_games_keeps_the_unstable_equilibrium(key):
         mso.train_prox(dataclasses.replace(family, is_game=False), key, 1.0, loss="solved")
 
 
-def test_a_continuum_keeps_the_proximal_loss(key):
+def test_the_default_loss_learns_a_continuum(key):
     family = mso.problems.conic()
     prox, starts = mso.train_prox(family, key, steps=1500, **SMALL), family.domain.sample(key, 512)
     values = jax.jit(jax.vmap(lambda task: jax.vmap(family.objective, (0, None))(prox.rollout(starts, task), task)))
     assert np.mean(values(conic_test_tasks()[:32]) < 0.1) > 0.75
-    assert prox.proximal_weight > 0 and prox.score.reached > 0.5
+    assert prox.proximal_weight > 0 and prox.score is None
 
 
 def test_the_arm_has_its_published_pose_at_rest():

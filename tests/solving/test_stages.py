@@ -46,6 +46,14 @@ def test_real_problems_in_float64(build, x64):
     assert solved.converged and problem.error(jax.device_get(solved.value)) < 1e-8
 
 
+@pytest.mark.parametrize("name", ["quadratic", "polar", "forsaken", "wells"])
+def test_limit_cycles_are_left_and_maxima_avoided(name, key):
+    problem = getattr(mso.problems, name)()
+    solved = mso.solve_batch(problem.operator, problem.box.sample(key, 100), tol=1e-5)
+    assert solved.converged.all()
+    assert np.abs(np.asarray(solved.value)[:, None] - problem.solutions).max(axis=2).min(axis=1).max() < 1e-4
+
+
 def test_any_units_end_at_a_minimum(x64):
     random = np.random.default_rng(0)
     turn, units = np.linalg.qr(random.normal(size=(5, 5)))[0], 10 ** random.uniform(-3, 3, (200, 5))
