@@ -13,7 +13,6 @@ import numpy as np
 from mso_jax.search.entries import Entries, Kind, is_spread, rounding_of
 from mso_jax.search.local.base import OWN_STRIDE, Outcome, Start
 from mso_jax.search.merging import distinct_rows, pairs_within
-from mso_jax.search.regularity import most_evals
 from mso_jax.search.scrutiny import look_cost, scrutinise
 from mso_jax.search.workbench import Workbench
 
@@ -25,10 +24,10 @@ _CONTINUUM_PASSES = 4  # in a round: a continuum never runs out of points
 class Catalogue:
     def __init__(self, bench: Workbench, random: np.random.Generator) -> None:
         self._bench, self._random = bench, random
+        self.lowest, self.lowest_point = np.inf, bench.space.center  # that any run has reached
         self.known = self._doubtful(Outcome.of_none(np.zeros((0, bench.space.size), bench.space.dtype)))
         self._false_levels = self.known  # where points that seemed at rest turned out to lie on a slope
         self.unresolved = 0  # starts that may have been on their way to another solution
-        self.lowest = np.inf  # value that any run has reached
 
     def listed(self) -> Entries:
         """The solutions, best first."""
@@ -44,7 +43,6 @@ class Catalogue:
     def add(self, ends: Outcome, allowance: float) -> bool:
         """Takes in the ends of runs, and says whether they changed the list. Restarts may spend `allowance`."""
         before, pending = self.listed(), self._doubtful(ends)
-        self.lowest = min(self.lowest, pending.values.min(initial=np.inf))
         pending, scale = self._sift(pending, trusting=False)
         for _ in range(_RESTARTS if self._bench.method.minimises else 0):
             pending, scale, falling = self._restart(pending, scale, allowance / _RESTARTS)
@@ -53,9 +51,14 @@ class Catalogue:
         self._scrutinise(pending, allowance)
         return _differs(before, self.listed())
 
+    def _note_lowest(self, points: np.ndarray, values: np.ndarray) -> None:
+        if len(values) and values.min() < self.lowest:
+            self.lowest, self.lowest_point = values.min(), points[values.argmin()]
+
     def _doubtful(self, ends: Outcome, hits: np.ndarray | None = None) -> Entries:
         reached, space = np.isfinite(ends.value) & np.isfinite(ends.point).all(axis=1), self._bench.space
         points, values = ends.point[reached], ends.value[reached]
+        self._note_lowest(points, values)
         hits, kinds = np.ones(len(values)) if hits is None else hits[reached], np.full(len(values), Kind.DOUBTFUL)
         return Entries(
             points,
@@ -86,7 +89,7 @@ class Catalogue:
             # Copies agree to many digits, so one point in each cell of a fine grid stands for the rest.
             unit = 0.1 * found.reach.min(axis=0) / bench.space.tolerance + np.finfo(np.float32).tiny
             first, cell = distinct_rows(np.round(np.arcsinh(found.coordinates / unit) / bench.space.tolerance) + 0.0)
-            first = first[: int(min(len(first), bench.budget.evals_left // most_evals(bench.space.size)))]
+            first = first[: int(min(len(first), bench.budget.evals_left // bench.evals_per_check))]
             if not len(first):
                 self.unresolved += int(found.hits.sum())
                 break
@@ -114,7 +117,6 @@ class Catalogue:
             return pending, scale, False
         chosen, rest = pending.take(slice(count)), pending.take(slice(count, None))
         ends = bench.run(Start.at(chosen.points, steps, OWN_STRIDE, scale[:count], fresh=False))
-        self.lowest = min(self.lowest, np.nanmin(ends.value, initial=np.inf))
         pending, own = self._sift(self._doubtful(ends, chosen.hits), trusting=True)
         falling = np.mean(~ends.settled | (ends.value < chosen.values - 1e-3 * np.abs(chosen.values))) > 0.05
         return pending.plus(rest), np.concatenate([own, scale[count:]]), bool(falling)
@@ -122,7 +124,7 @@ class Catalogue:
     def _scrutinise(self, pending: Entries, allowance: float) -> None:
         bench, size, passes = self._bench, self._bench.space.size, 0
         limit = bench.budget.evals + allowance
-        least = look_cost(size) + (2 * min(size, bench.pairs) + 1) * bench.evals_per_step * bench.method.usual_steps
+        least = look_cost(bench) + (2 * min(size, bench.pairs) + 1) * bench.evals_per_step * bench.method.usual_steps
         while len((pending := pending.take(self._unknown(pending, spread_too=True))).values):
             on_continuum = _on_levels(pending, self.known.take(is_spread(self.known.kinds)))
             passes += bool(on_continuum.any())
@@ -132,7 +134,7 @@ class Catalogue:
             is_record = pending.values.min() < self.known.values.min(initial=np.inf)
             funds = min(max(limit - bench.budget.evals, 4 * least * is_record), bench.budget.evals_left)
             count = int(min(_SCRUTINISED_AT_ONCE, max(funds // (4 * least), is_record), len(pending.values)))
-            if not count or funds < look_cost(size) or bench.budget.out_of_time:
+            if not count or funds < look_cost(bench) or bench.budget.out_of_time:
                 self.unresolved += int(
                     pending.hits[~_on_levels(pending, self.known.take(is_spread(self.known.kinds)))].sum()
                 )
@@ -143,7 +145,7 @@ class Catalogue:
             chosen, pending = pending.take(order[:count]), pending.take(order[count:])
             lowest = min(chosen.values.min(), self.known.values.min(initial=np.inf))
             judged, left_level, _ = scrutinise(bench, chosen, lowest, np.full(count, int(min(funds // count, 2**30))))
-            self.lowest = min(self.lowest, judged.values.min())
+            self._note_lowest(judged.points, judged.values)
             self._false_levels = self._false_levels.plus(chosen._replace(noise=judged.noise).take(left_level))
             self._admit(judged.take(judged.kinds >= Kind.ISOLATED))
             failed = judged.take(judged.kinds == Kind.UNRESOLVED)

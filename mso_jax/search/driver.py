@@ -50,6 +50,10 @@ class Budget:
         return min(1.0, max(self.evals / self.max_evals, self.starts / self.max_starts, elapsed))
 
 
+class TimeIsUp(Exception):
+    """Lets a strategy give up a round that has run past the time limit."""
+
+
 class Report(NamedTuple):
     """What a round came to."""
 
@@ -107,12 +111,14 @@ def drive(strategy: Strategy[Starts, Ends], budget: Budget, patience: float, pro
                 ending = _ending(report.sure or has_waited(budget.starts, last_news, patience), budget)
                 bar.set_postfix_str(f"{report.found} found", refresh=False)
                 bar.update(budget.share_used - bar.n)
+        except TimeIsUp:
+            ending = Ending.TIME_LIMIT
         except KeyboardInterrupt:
             if not budget.starts:
                 raise
             warnings.warn("the search was interrupted, and returns what it had found", stacklevel=2)
             ending = Ending.INTERRUPTED
-    if not budget.starts:
+    if ending is None and not budget.starts:
         raise ValueError(f"max_evals = {budget.max_evals} is too small for a single start")
     return Effort(starts=budget.starts, evals=budget.evals, ending=Ending.BUDGET if ending is None else ending)
 

@@ -1,26 +1,32 @@
 """All the local minima of a function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from mso_jax._core import trees
+from mso_jax._core import programs, trees
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
-from mso_jax.search.entries import Embedding
+from mso_jax.engine.compiling import is_eager
+from mso_jax.search.differences import DifferencingBench
+from mso_jax.search.entries import Chart, Embedding
 from mso_jax.search.found import Minima
 from mso_jax.search.local.base import LocalMethod
 from mso_jax.search.local.descent import Descent
 from mso_jax.search.local.gauss_newton import Fit
-from mso_jax.search.objectives import SumOfSquares
+from mso_jax.search.objectives import BlackBox, SumOfSquares
 from mso_jax.search.regularity import patterns
-from mso_jax.search.searching import MAX_DENSE, Details, Request, bind, search
+from mso_jax.search.searching import MAX_DENSE, Details, Request, bind, search, survey
 from mso_jax.search.space import Space
+from mso_jax.search.workbench import LEAST_PATIENCE, in_batches, round_size, values_at
 
 Objective = Callable[..., Any]
 
+_BLACK_BOX_CALLS = 2000  # in the default budget, for each variable and three more
+_BLACK_BOX_ROUND, _BUDGETED_PATIENCE = 4, 1000  # starts
 _NOT_TRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -74,6 +80,8 @@ def find_minima(
     [10.996, 17.279, 23.562, 29.845]
     """
     request = Request(domain, key, args, max_evals, size, args_axes, starts, explore, time_limit, progress, mesh, embed)
+    if isinstance(f, BlackBox):
+        return _of_black_box(f, request)
     is_fit = isinstance(f, SumOfSquares) and trees.size(Space.of(domain, bounded=False).example) <= MAX_DENSE
     try:
         space, function, own_args = bind(request, f.residuals if is_fit else f, "f")  # type: ignore[attr-defined]
@@ -81,7 +89,44 @@ def find_minima(
         raise TypeError(
             "JAX cannot trace f, as the error above shows. For NumPy or Python code, pass mso.black_box(f)"
         ) from error
-    listing = search((Fit if is_fit else Descent)(function, space), own_args, request, _describe)
+    if is_fit or size is not None or _has_gradient(method := Descent(function, space)):
+        listing = search((Fit if is_fit else Descent)(function, space), own_args, request, _describe)
+    else:
+        budget, batch = request.budget(method.default_evals), round_size(method)
+        evaluate = functools.partial(in_batches, lambda rows: values_at(method, rows)[1], batch)
+        listing = survey(DifferencingBench(evaluate, Chart.of(space, embed), budget, batch, batch), request, _describe)
+    return Minima(values=listing.values, **listing.fields(space))
+
+
+def _has_gradient(method: Descent) -> bool:
+    """Only loops and calls out of JAX can lack one, so other functions are spared the trace."""
+    if programs.has_open_ended_cost(method.function.trace.jaxpr):
+        jax.eval_shape(method.value, method.space.center)  # f's own errors are not a missing gradient
+        try:
+            jax.eval_shape(jax.grad(method.value), method.space.center)
+        except (ValueError, TypeError, NotImplementedError):
+            return False
+    return True
+
+
+def _of_black_box(f: BlackBox, request: Request) -> Minima:
+    """With no budget given, calls are taken to be costly, and the search ends early."""
+    if not is_eager() or request.args_axes is not None:
+        raise ValueError("a black_box runs on the host, one task at a time: it cannot take jit, vmap or args_axes")
+    args = tuple(request.args)
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        space = Space.of(request.domain, bounded=False)
+        evaluate, budget = (
+            functools.partial(f.at_rows, space, args),
+            request.budget(_BLACK_BOX_CALLS * (space.size + 3)),
+        )
+        patience = LEAST_PATIENCE if request.max_evals is None else _BUDGETED_PATIENCE
+        listing = survey(
+            DifferencingBench(evaluate, Chart.of(space, request.embed), budget, _BLACK_BOX_ROUND, patience),
+            request,
+            _describe,
+        )
+    listing = listing if request.size is None else listing.in_rows(request.size)
     return Minima(values=listing.values, **listing.fields(space))
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mso_jax._core import trees
+from mso_jax.search.space import Space
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,14 @@ class BlackBox:
 
     def __call__(self, x: Any, *args: Any) -> Any:
         return self.function(x, *args)
+
+    def at_rows(self, space: Space, args: tuple[Any, ...], points: np.ndarray) -> np.ndarray:
+        """f at each flat point. It gets a copy, which it may change."""
+        values = [np.asarray(self.function(space.unflatten(x.copy()), *args)) for x in points]
+        for value in values:
+            if value.size != 1 or value.dtype.kind not in "biuf":
+                raise ValueError(f"f must return a real scalar, got {value!r}")
+        return np.array([value.item() for value in values], float)
 
 
 def _checked(function: Any, name: str) -> Callable[..., Any]:

@@ -91,7 +91,7 @@ def _certify(
 
     widest = _SHRINKING * jnp.minimum(space.tolerance / longest, 1)
     radius, held, tries = jax.lax.while_loop(undecided, narrower, (widest, jnp.array(False), jnp.int32(0)))
-    reach = jnp.maximum(radius * widths * span, 8 * resolution)
+    reach = jnp.maximum(jnp.where(widths > 0, radius * widths, 0.01 * space.tolerance) * span, 8 * resolution)
     return held, correction <= 16 * rounding, jnp.where(held, reach, 0), _PROBES * tries
 
 

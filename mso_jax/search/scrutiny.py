@@ -19,7 +19,7 @@ import numpy as np
 
 from mso_jax.search.entries import SPACING, Entries, Kind, rounding_of
 from mso_jax.search.local.base import LocalMethod, Outcome, Start
-from mso_jax.search.regularity import Verdict, most_evals
+from mso_jax.search.regularity import Verdict
 from mso_jax.search.space import namespace
 
 WIDEST = 0.03  # of the span
@@ -41,6 +41,10 @@ class Bench(Protocol):
 
     @property
     def evals_per_step(self) -> int: ...
+
+    @property
+    def evals_per_check(self) -> int:
+        """The most that `examine` takes for a point."""
 
     def run(self, starts: Start) -> Outcome: ...
 
@@ -94,9 +98,9 @@ def _where(flags: Any, chosen: _Case, others: _Case) -> _Case:
     return _Case(*map(leaf, chosen, others))
 
 
-def look_cost(size: int) -> int:
+def look_cost(bench: Bench) -> int:
     """The most evaluations that one look at a point takes."""
-    return most_evals(size) + 2 * min(size, _MOST_AXES) * (3 + len(_RAY))
+    return bench.evals_per_check + 2 * min(bench.method.space.size, _MOST_AXES) * (5 + len(_RAY))
 
 
 def scrutinise(bench: Bench, entries: Entries, lowest: Any, allowance: Any) -> Judgement:
@@ -109,7 +113,7 @@ def scrutinise(bench: Bench, entries: Entries, lowest: Any, allowance: Any) -> J
     )
 
     def one_pass(case: _Case) -> _Case:
-        case = _look(bench, case, lowest, allowance - case.evals >= look_cost(space.size))
+        case = _look(bench, case, lowest, allowance - case.evals >= look_cost(bench))
         return _perturb(bench, case, allowance - case.evals)
 
     case = _repeat(lambda case: xp.any(case.kind == Kind.DOUBTFUL), one_pass, case)
@@ -145,35 +149,53 @@ def _look(bench: Bench, case: _Case, lowest: Any, affordable: Any) -> _Case:
 def _survey_axes(bench: Bench, case: _Case, active: Any) -> tuple[Any, Any, Any, Any]:
     """Values along each axis give the terrain, whether a flat axis leads downhill, the noise in f, and their cost."""
     xp, space, x = namespace(case.point), bench.method.space, case.point
-    chosen = np.linspace(0, space.size - 1, min(space.size, _MOST_AXES)).astype(int)
+    chosen, span = np.linspace(0, space.size - 1, min(space.size, _MOST_AXES)).astype(int), space.span(x)
     axes = np.multiply.outer([1, -1], chosen[:, None] == np.arange(space.size)).astype(x.dtype)[None, None]
-    span, origin, level = space.span(x), x[:, None, None, None], case.value[:, None, None, None]
 
-    def changes(distances: Any, wanted: Any) -> tuple[Any, Any]:
+    def probe(origins: Any, distances: Any, wanted: Any) -> tuple[Any, Any]:
         """How far each probe got, as a share of its distance, and the change in f; (point, distance, side, axis)."""
-        moves = distances[:, :, None, None] * axes
-        probes, values = bench.values(origin + moves, xp.broadcast_to(wanted, moves.shape[:-1]))
-        return xp.sum((probes - origin) * moves, axis=-1) / xp.sum(moves * moves, axis=-1), values - level
+        moves, origins = distances[:, :, None, None] * axes, origins[:, :, None, None]
+        probes, values = bench.values(origins + moves, xp.broadcast_to(wanted, moves.shape[:-1]))
+        travelled = xp.sum((probes - origins) * moves, axis=-1) / xp.sum(moves * moves, axis=-1)
+        return travelled, values - case.value[:, None, None, None]
 
-    distances = xp.stack([8 * space.resolution(x), space.tolerance * span, WIDEST * span], axis=1)
-    travelled, change = changes(distances, active[:, None, None, None])
-    finest, nearby, widest = abs(change[:, 0]), change[:, 1], abs(change[:, 2])
-    # A jump is no noise.
-    noise = 2 * xp.max(xp.where(finest < 0.1 * widest, finest, 0), axis=(1, 2)) + rounding_of(case.value)
-    flat = xp.any((widest <= noise[:, None, None]) & (travelled[:, 2] > 0.5), axis=1) & active[:, None]
+    distances = xp.stack(
+        [8 * bench.method.precision * (abs(x) + 0.01 * space.magnitude(x)), space.tolerance * span, WIDEST * span],
+        axis=1,
+    )
+    travelled, change = probe(x[:, None], distances, active[:, None, None, None])
+    noise, too_steep = _noise(
+        case.value, abs(change), (abs(x) < 0.01 * space.magnitude(x))[:, chosen], bench.method.precision
+    )
+    flat = xp.any((abs(change[:, 2]) <= noise[:, None, None]) & (travelled[:, 2] > 0.5), axis=1) & active[:, None]
 
-    far = changes(span[:, None] * _RAY[None, :, None].astype(x.dtype), flat[:, None, None])[1]
+    far = probe(x[:, None], span[:, None] * _RAY[None, :, None].astype(x.dtype), flat[:, None, None])[1]
     ray = xp.concatenate([change[:, 2:], far], axis=1)
     differs = ~(abs(ray) <= noise[:, None, None, None])
-    first = xp.take_along_axis(ray, xp.argmax(differs, axis=1)[:, None], axis=1)[:, 0]
-    changed = differs.any(axis=1)
+    first, changed = xp.take_along_axis(ray, xp.argmax(differs, axis=1)[:, None], axis=1)[:, 0], differs.any(axis=1)
     falls = xp.any(flat[:, None] & changed & (first < 0), axis=(1, 2))
-    # Walls on both sides make a flat-bottomed well. An axis that changes nothing at all is a variable that f ignores.
-    walled, ignored = xp.all(changed & (first > 0), axis=1), ~changed.any(axis=1)
+    walled = xp.all(changed & (first > 0), axis=1)  # a well with a flat bottom
+    # An axis that changes nothing, here or a little way off, is a variable that f ignores.
+    aside = WIDEST * span[:, None] * np.array([1, -1], x.dtype)[None, :, None]
+    beside = probe(x[:, None] + aside, 10 * abs(aside), flat[:, None, None])[1]
+    ignored = ~changed.any(axis=1) & xp.all(beside[:, :, 0] == beside[:, :, 1], axis=1)
+
     plateau = xp.any(flat & ~walled & ~ignored, axis=1) | xp.all(ignored, axis=1)
-    on_edge = ~xp.all(xp.isfinite(nearby), axis=(1, 2))
-    terrain = xp.where(plateau, Kind.PLATEAU, xp.where(on_edge, Kind.ROUGH, 0))
-    return terrain, falls, noise, xp.where(active, 6 * len(chosen), 0) + 2 * len(_RAY) * flat.sum(axis=1)
+    on_edge = ~xp.all(xp.isfinite(change[:, 1]), axis=(1, 2))
+    terrain = xp.where(plateau, Kind.PLATEAU, xp.where(on_edge | too_steep, Kind.ROUGH, 0))
+    return terrain, falls, noise, xp.where(active, 6 * len(chosen), 0) + 2 * (len(_RAY) + 2) * flat.sum(axis=1)
+
+
+def _noise(value: Any, change: Any, near_zero: Any, precision: float) -> tuple[Any, Any]:
+    """What a few roundings of the point do to f; and whether f changes on a finer scale than the search resolves.
+
+    That can be so only in a coordinate near zero, whose resolution is a convention.
+    """
+    xp = namespace(value)
+    finest = xp.max(xp.where(change[:, 0] < 0.1 * change[:, 2], change[:, 0], 0), axis=1)  # a jump is no noise
+    plausible = (1e-4 * abs(value) + precision**0.5)[:, None]
+    too_steep = near_zero & (finest > plausible)
+    return 2 * xp.max(xp.where(too_steep, plausible, finest), axis=1) + rounding_of(value), too_steep.any(axis=1)
 
 
 def _directions(size: int, pairs: int, dtype: Any) -> np.ndarray:

@@ -21,6 +21,8 @@ from mso_jax.search.driver import Budget, drive
 from mso_jax.search.entries import Chart, Embedding, Entries, Kind, is_spread
 from mso_jax.search.found import Effort, Ending
 from mso_jax.search.local.base import LocalMethod, Task
+from mso_jax.search.local.descent import Descent
+from mso_jax.search.rugged import RuggedSurvey
 from mso_jax.search.space import Space, host_generator, namespace
 from mso_jax.search.survey import Survey
 from mso_jax.search.workbench import Workbench, in_batches
@@ -91,6 +93,16 @@ class Listing(NamedTuple):
     details: Details
     effort: Effort
 
+    def in_rows(self, size: int) -> "Listing":
+        """A list from the host, cut or filled to a fixed size."""
+
+        def fitted(column: np.ndarray) -> np.ndarray:
+            spare = np.full((size, *column.shape[1:]), False if column.dtype == bool else np.nan, column.dtype)
+            return np.concatenate([column, spare])[:size]
+
+        effort = dataclasses.replace(self.effort, ending=Ending.FULL) if len(self.values) > size else self.effort
+        return Listing._make((*jax.tree.map(fitted, self[:-1]), effort))
+
     def fields(self, space: Space) -> dict[str, Any]:
         """The attributes of a `Found`, other than `values`."""
         common = {"isolated": self.isolated, "shares": self.shares, "effort": self.effort}
@@ -130,7 +142,9 @@ def survey(bench: Workbench, request: Request, describe: Describe) -> Listing:
     """One task, on the host."""
     space, random = bench.space, host_generator(request.key)
     own = np.zeros((0, space.size)) if request.starts is None else np.asarray(_own_starts(space, request.starts, None))
-    strategy = Survey(bench, random, own[np.isfinite(own).all(axis=1)].astype(space.dtype), request.explore)
+    strategy = (RuggedSurvey if isinstance(bench.method, Descent) else Survey)(
+        bench, random, own[np.isfinite(own).all(axis=1)].astype(space.dtype), request.explore
+    )
     effort = drive(strategy, bench.budget, bench.patience, request.progress)
     found = strategy.catalogue.listed()
     if not request.explore and effort.ending in (Ending.COMPLETE, Ending.BUDGET) and not len(strategy.own):

@@ -42,12 +42,21 @@ class Survey:
         if bench.method.calibration_evals:
             bench.calibrate(self.spread(CALIBRATION_POINTS)[0])
 
+    @property
+    def allowance(self) -> float:
+        """The first round is a small one, because nothing is known yet of what runs cost."""
+        return (
+            self.bench.allowance
+            if self.bench.budget.starts
+            else max(self.bench.allowance / 4, 2 * self.bench.run_evals)
+        )
+
     def round_size(self) -> int:
         wanted = len(self.own) or self.bench.batch * self._explores
-        return self.bench.affordable(wanted, self.bench.allowance)[0]
+        return self.bench.affordable(wanted, self.allowance)[0]
 
     def propose(self, count: int) -> Start:
-        space, steps = self.bench.space, self.bench.affordable(count, self.bench.allowance)[1]
+        space, steps = self.bench.space, self.bench.affordable(count, self.allowance)[1]
         if len(self.own):
             points, self.own = self.own[:count], self.own[count:]
             return Start.at(points, steps, OWN_STRIDE, starts.own_units(space, points), fresh=False)
@@ -74,8 +83,8 @@ class Survey:
         return self.bench.run(starts)
 
     def absorb(self, starts: Start, ends: Outcome) -> Report:
-        news = self.catalogue.add(ends, self.bench.allowance)
+        news = self.catalogue.add(ends, self.allowance)
         if self.bench.method.minimises and np.isinf(self.catalogue.lowest):  # f may be finite on a small set only
-            news |= self.bench.budget.evals < self.bench.allowance / 2
+            news |= self.bench.budget.evals < self.allowance / 2
         # Only the search's own starts can show that nothing is missing.
         return Report(news or not starts.fresh.all(), len(self.catalogue.known.values))

@@ -14,12 +14,13 @@ from mso_jax.engine.rows import to_host
 from mso_jax.search.driver import Budget, starts_per_round
 from mso_jax.search.entries import Chart
 from mso_jax.search.local.base import LocalMethod, Outcome, Start, Task, run_lanes
-from mso_jax.search.regularity import Verdict
+from mso_jax.search.regularity import Verdict, most_evals
 
 MOST_PAIRS = 6
 _ROUND_WORK = 2e9  # operations in a round on a CPU: about a second
-_LEAST_ROUND, _LEAST_PATIENCE = 8, 24  # starts
+_LEAST_ROUND, LEAST_PATIENCE = 8, 24  # starts
 _ROUND_SHARE = 0.1  # of the budget, at most: a function on which runs stall must not take it all at once
+_VALUED_AT_ONCE = 32, 512  # points; each size is a compilation
 _CHECKED_NUMBERS = 4096  # in the points that are examined at once
 
 
@@ -61,7 +62,7 @@ def _examined(method: LocalMethod, points: jax.Array) -> Verdict:
 
 
 @tuned_jit
-def _valued(method: LocalMethod, points: jax.Array) -> tuple[jax.Array, jax.Array]:
+def values_at(method: LocalMethod, points: jax.Array) -> tuple[jax.Array, jax.Array]:
     points = jax.vmap(method.space.project)(points)
     return points, jax.vmap(method.value)(points)
 
@@ -76,11 +77,19 @@ class Workbench:
     def __init__(self, method: LocalMethod, chart: Chart, budget: Budget, mesh: Mesh | None = None) -> None:
         self.method, self.space, self.budget, self._chart, self._mesh = method, method.space, budget, chart, mesh
         self.pairs, self.evals_per_step = MOST_PAIRS, method.evals_per_step
-        most, run_evals = round_size(method), method.usual_steps * self.evals_per_step
-        self.patience = max(most * method.patience, _LEAST_PATIENCE)  # in starts
-        self.allowance = max(_ROUND_SHARE * budget.max_evals, 2 * run_evals)
+        (most, self.patience), self.run_evals = self._round_and_patience(), method.usual_steps * self.evals_per_step
+        self.evals_per_check = self._most_examine_evals()
+        self.allowance = max(_ROUND_SHARE * budget.max_evals, 2 * self.run_evals)
         """What the runs of a round may spend, and then again what checking them may."""
-        self.batch = min(most, 4 ** math.ceil(math.log(min(self.allowance / run_evals, most), 4)))
+        self.batch = min(most, 4 ** math.ceil(math.log(min(self.allowance / self.run_evals, most), 4)))
+
+    def _round_and_patience(self) -> tuple[int, float]:
+        """The most starts in a round, and the fewest with no news after which the search may end."""
+        most = round_size(self.method)
+        return most, max(most * self.method.patience, LEAST_PATIENCE)
+
+    def _most_examine_evals(self) -> int:
+        return most_evals(self.space.size)
 
     def calibrate(self, samples: np.ndarray) -> None:
         self.method = self.method.for_task(Task(weights=_weights(self.method, samples)))
@@ -112,9 +121,12 @@ class Workbench:
         count = len(starts.point)
         idle = Start.at(starts.point[np.zeros(-count % self.batch, int)], 0, 1, 1, fresh=False)
         padded = Start(*map(np.concatenate, zip(starts, idle)))
-        ends = in_batches(lambda rows: run_lanes(self.method, rows, self._mesh), self.batch, padded)
+        return Outcome(*(column[:count] for column in in_batches(self._run_batch, self.batch, padded)))
+
+    def _run_batch(self, starts: Start) -> Outcome:
+        ends = to_host(run_lanes(self.method, starts, self._mesh))
         self.budget.evals += int(ends.steps.sum()) * self.evals_per_step
-        return Outcome(*(column[:count] for column in ends))
+        return ends
 
     def _examine(self, points: np.ndarray) -> Verdict:
         size = max(1, min(128, self.batch // 4, _CHECKED_NUMBERS // self.space.size))
@@ -124,6 +136,7 @@ class Workbench:
 
     def _values(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.budget.evals += len(points)
-        return in_batches(
-            lambda rows: _valued(self.method, rows), min(self.batch, 128 if len(points) <= 512 else 1024), points
+        size = next(
+            (size for size in _VALUED_AT_ONCE if 3 * size > len(points) or size >= self.batch), _VALUED_AT_ONCE[-1]
         )
+        return in_batches(lambda rows: values_at(self.method, rows), size, points)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax import engine
+from mso_jax._core import trees
 from mso_jax._core.functions import BoundFunction
 from mso_jax.engine import LaneProgram, Pace
 from mso_jax.search.regularity import Verdict, examine_minimum
@@ -96,6 +97,11 @@ class LocalMethod(LaneProgram):
         """The budget where the user gives none: less for a costly function."""
         affordable = max(_MOST_WORK / max(self.function.cost, 1), _LEAST_RUNS * self.usual_steps * self.evals_per_step)
         return int(min(affordable, _MOST_EVALS))
+
+    @property
+    def precision(self) -> float:
+        """The relative change in a point that the method can still act on."""
+        return trees.epsilon(self.space.extent)
 
     def for_task(self, task: Task) -> Self:
         return dataclasses.replace(self, task=task)

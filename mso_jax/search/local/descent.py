@@ -132,16 +132,13 @@ class Descent(Minimiser):
             running=state.running & ~settled & (trial.finite | ~first) & (steps < item.max_steps),
         )
 
-    def _precision(self) -> float:
-        return trees.epsilon(self.space.extent)
-
     def _measure(self, state: State, item: Start, point: jax.Array, value: jax.Array, raw: jax.Array) -> Trial:
         tangent = self.space.tangent(point, raw) * item.scale
         unit = jnp.where(state.steps == 0, trees.largest(tangent), state.unit)
         gradient, move = trees.divide(tangent, unit), (point - state.point) / item.scale
         finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
         slopes, room = (trees.dot(state.gradient, move), trees.dot(gradient, move)), self.space.span(point) / item.scale
-        resolution = self._precision() * (jnp.abs(point) / item.scale + 0.01 * jnp.minimum(room, 1))
+        resolution = self.precision * (jnp.abs(point) / item.scale + 0.01 * jnp.minimum(room, 1))
         return Trial(point, value, gradient, unit, raw, move, *slopes, finite, room, resolution)
 
     def _turn(self, state: State, item: Start, trial: Trial) -> State:
@@ -170,7 +167,9 @@ class Descent(Minimiser):
         return state._replace(record=record, settled=state.settled | idle, running=state.running & ~idle)
 
     def result(self, state: State, item: Start) -> Outcome:
-        return Outcome(self.space.wrap(state.point), state.value, state.start_value, state.settled, state.steps)
+        # So near overflow the gradient overflows, and a start is as useless as one at which f is NaN.
+        value = jnp.where(state.value < float(jnp.finfo(state.value.dtype).max) ** 0.8, state.value, jnp.nan)
+        return Outcome(self.space.wrap(state.point), value, state.start_value, state.settled, state.steps)
 
 
 def descend(

@@ -16,7 +16,7 @@ from mso_jax.search.regularity import Verdict, examine_zero, patterns
 _MAX_UNROLLED = 12  # variables; more go to the backend's own factorisation
 _FIRST_DAMPING = 0.5  # a step of one unit in a variable then costs half the residual
 _LONGEST_STEP = 0.5  # of the span
-_FIT_STEPS = 60_000  # in a whole search
+_FIT_STEPS = 40_000  # in a whole search
 
 
 class State(NamedTuple):
