@@ -142,6 +142,8 @@ def survey(bench: Workbench, request: Request, describe: Describe) -> Listing:
     """One task, on the host."""
     space, random = bench.space, host_generator(request.key)
     own = np.zeros((0, space.size)) if request.starts is None else np.asarray(_own_starts(space, request.starts, None))
+    if not request.explore and not np.isfinite(own).all(axis=1).any():
+        raise ValueError("explore=False runs only the points in starts=, and none of them is finite")
     strategy = (RuggedSurvey if isinstance(bench.method, Descent) else Survey)(
         bench, random, own[np.isfinite(own).all(axis=1)].astype(space.dtype), request.explore
     )

@@ -80,7 +80,15 @@ class Survey:
         return children[distinct_rows(np.round(children / (space.tolerance * space.span(children))) + 0.0)[0]]
 
     def run(self, starts: Start) -> Outcome:
-        return self.bench.run(starts)
+        bench, ends = self.bench, self.bench.run(starts)
+        # A minimiser's unfinished runs go to the catalogue, but a run towards a zero is worth nothing until it arrives.
+        cut_short = (ends.steps == starts.max_steps) & (ends.steps < bench.method.max_steps) & np.isnan(ends.value)
+        if bench.method.minimises or not cut_short.any():
+            return ends
+        count, steps = bench.affordable(int(cut_short.sum()), self.allowance)
+        chosen = cut_short & (np.cumsum(cut_short) <= count)
+        later = bench.run(Start.at(ends.point, steps * chosen, OWN_STRIDE, starts.scale, fresh=False))
+        return ends._replace(point=later.point, value=np.where(chosen, later.value, ends.value))
 
     def absorb(self, starts: Start, ends: Outcome) -> Report:
         news = self.catalogue.add(ends, self.allowance)

@@ -11,6 +11,8 @@ from mso_jax import Box
 from mso_jax.problems.conics import conic_test_tasks
 from tests.search.cases import HIMMELBLAU, assert_same_set, himmelblau, square
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 
 def rosenbrock(x):
     return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2

@@ -7,6 +7,8 @@ import mso_jax as mso
 from mso_jax import Box
 from tests.search.cases import assert_same_set, reactor, square, steady_states
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 
 def katsura(u):
     term = lambda i: u[abs(i)] if abs(i) <= 5 else 0

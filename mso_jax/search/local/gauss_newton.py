@@ -214,7 +214,7 @@ class RootFinder(GaussNewton):
         return exact | in_noise | stuck
 
     def result(self, state: State, item: Start) -> Outcome:
-        zero = self._is_near_zero(state) & state.settled & jnp.isfinite(state.length)
+        zero = self._is_near_zero(state) & jnp.isfinite(state.length)
         value = jnp.where(zero, jnp.zeros_like(state.length), jnp.nan)
         return Outcome(self.space.wrap(state.point), value, state.start_length, zero, state.steps)
 

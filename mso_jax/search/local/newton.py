@@ -16,7 +16,7 @@ from mso_jax.search.regularity import Verdict, examine_zero
 _SHIFT = 0.05
 _MOST_ABSORBED = 2  # spans that h may lie past a bound
 _FREE_STEPS = 40  # after which a lane must converge steadily, or stop
-_MOST_NOISE = 0.003  # of the span: the error that rounding in F may cause in a solution
+_MOST_NOISE = 0.01  # of the span: the error that rounding in F may cause in a solution
 
 
 class State(NamedTuple):
@@ -65,7 +65,7 @@ class Newton(LocalMethod):
         space, raw = self.space, self.raw_field(z)
         field, cap = space.along_hull(z, raw), _MOST_ABSORBED * space.span(jax.lax.stop_gradient(z)) / self.task.weights
         capped = space.boxed & (space.tangent(z, field) == 0) & (jnp.abs(field) > cap)
-        noise = jnp.where(capped, 0, 2 * trees.epsilon(z) * jnp.abs(raw))
+        noise = jnp.where(capped, 0, trees.epsilon(z) * jnp.abs(raw))
         return jnp.where(capped, jnp.where(field > 0, cap, -cap), field), noise
 
     def _normal_map(self, lifted: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -128,7 +128,7 @@ class Newton(LocalMethod):
     def _is_zero(self, state: State, item: Start) -> jax.Array:
         """Whether G is no larger than what rounding, in h and in F, makes of it."""
         terms = (jnp.abs(state.lifted) + self.space.span(state.lifted)) / item.scale
-        allowed = jnp.sum(jnp.abs(state.jacobian) * (32 * trees.epsilon(terms) * terms)[None], axis=1) + state.noise
+        allowed = jnp.sum(jnp.abs(state.jacobian) * (32 * trees.epsilon(terms) * terms)[None], axis=1) + 2 * state.noise
         small = jnp.abs(state.residual) <= allowed + trees.epsilon(allowed) ** 0.5 * allowed.max()
         meaningful = jnp.all(state.noise <= _MOST_NOISE * terms)
         return small.all() & meaningful & jnp.isfinite(trees.norm(state.residual) + allowed.max())

@@ -1,0 +1,1 @@
+from tests.helpers import quick_compiling  # noqa: F401
