@@ -100,7 +100,7 @@ def find_minima(
 
 def _has_gradient(method: Descent) -> bool:
     """Only loops and calls out of JAX can lack one, so other functions are spared the trace."""
-    if programs.has_open_ended_cost(method.function.trace.jaxpr):
+    if programs.has_open_ended_cost(method.function.trace.program.jaxpr):
         jax.eval_shape(method.value, method.space.center)  # f's own errors are not a missing gradient
         try:
             jax.eval_shape(jax.grad(method.value), method.space.center)
