@@ -98,7 +98,10 @@ class Catalogue:
             regular = verdict.regular & (verdict.polished | trusting)
             reach = bench.place(chosen.points[regular], verdict.reach[regular])[1]
             self._admit(chosen.take(regular)._replace(reach=reach, kinds=np.full(len(reach), Kind.ISOLATED)))
-            open_ = ~regular & ~verdict.refuted
+            # A descent can be finished, but a run that only came near a zero has done all it can.
+            stalled = ~verdict.polished & ~verdict.refuted & (not bench.method.minimises)
+            self.unresolved += int(stalled.sum())
+            open_ = ~regular & ~verdict.refuted & ~stalled
             doubtful = doubtful.plus(chosen._replace(hits=np.bincount(cell, found.hits)[: len(first)]).take(open_))
             scales.append(verdict.scale[open_])
             # A regular point stands only for what its own reach covers, so the rest of its cell goes round again.

@@ -138,7 +138,12 @@ def examine_minimum(f: Callable[[jax.Array], jax.Array], space: Space, x: jax.Ar
         held, polished, reach, probes = _certify(space, x, model, change_at)
         clear_face = trees.largest(face @ face - face) < 0.01  # one that is only just active is no projector
     definite = jnp.all(jnp.diag(upper) ** 2 > _LEAST_PIVOT * epsilon * jnp.diag(hessian))
-    polished |= trees.dot(model.residual, model.residual) * unit <= 16 * epsilon * jnp.abs(value)
+    tiny = jnp.all(
+        jnp.abs(jnp.sum(compliance * model.residual[None], axis=1)) <= 4 * epsilon * (jnp.abs(x) / span + 0.01)
+    )
+    # What is left to gain may be lost in the rounding of f, or be all of an f that is zero at its minimum.
+    gain = trees.dot(model.residual, model.residual) * unit
+    polished |= (gain <= 16 * epsilon * jnp.abs(value)) | (tiny & (jnp.abs(value) <= 2 * gain))
     return Verdict(held & clear_face & definite, polished, jnp.array(False), reach, scale, space.size + 2 + 2 * probes)
 
 
@@ -165,7 +170,7 @@ def examine_zero(
     """
     span = space.span(x)
     if len(residual) < space.size:
-        return Verdict.undecided(x, span)
+        return Verdict.undecided(x, span)._replace(polished=np.True_)
     unit = trees.largest(jacobian * span[None])
     with full_precision():
         basis, upper = jnp.linalg.qr(jacobian * span[None] / unit)

@@ -156,7 +156,8 @@ def survey(bench: Workbench, request: Request, describe: Describe) -> Listing:
             effort, ending=Ending.UNRESOLVED if strategy.catalogue.unresolved else Ending.EMPTY
         )
     rows = np.vstack([found.points, space.center])  # the spare row keeps the call from being empty
-    details = in_batches(lambda points: _described(bench.method, points, describe), _DESCRIBED_AT_ONCE, rows)
+    at_once = _DESCRIBED_AT_ONCE * (16 if bench.method.minimises else 1)  # of a minimum, only geometry is asked
+    details = in_batches(lambda points: _described(bench.method, points, describe), at_once, rows)
     return _ranked(space, found, jax.tree.map(lambda column: column[:-1], details), effort)
 
 

@@ -1,5 +1,7 @@
 """One task's list of solutions in a fixed number of rows, best first: the catalogue's counterpart on a device."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -42,63 +44,56 @@ def _merged(entries: Entries) -> tuple[Entries, jax.Array]:
     return entries._replace(kinds=jnp.where(jnp.diag(own), entries.kinds, Kind.NOTHING), hits=hits), owner
 
 
-def absorb(
-    method: LocalMethod, chart: Chart, known: Entries, ends: Outcome, checks: jax.Array
-) -> tuple[Entries, jax.Array, jax.Array, jax.Array]:
-    """Takes in a round's ends, and examines at most `checks` of them.
+class Candidates(NamedTuple):
+    """The ends of a round that the list does not account for, one of each, best first."""
 
-    Returns:
-        The list; the number of starts that it took to bring the last news, or 0; whether a point was dropped for
-        want of room; and the evaluations.
-    """
-    space, rows, count = method.space, len(known.values), len(ends.value)
+    entries: Entries  # doubtful, or nothing in spare rows
+    left_over: jax.Array  # whether there were more than rows
+
+
+def pick(chart: Chart, known: Entries, ends: Outcome, most: jax.Array) -> Candidates:
+    space, rows, values = chart.space, len(known.values), ends.value
     coordinates, cell = chart.place(ends.point, space.tolerance * (jnp.abs(ends.point) + 0.1 * space.span(ends.point)))
-    reached = jnp.isfinite(ends.value) & jnp.isfinite(ends.point).all(axis=1)
-    unknown = reached & ~_accounts_for(known, coordinates, ends.value).any(axis=0)
-
+    unknown = _is_reached(ends) & ~_accounts_for(known, coordinates, values).any(axis=0)
     # Copies agree to many digits, so the best of each bunch stands for the rest.
-    number = jnp.arange(count, dtype=jnp.int32)
-    better = (ends.value[:, None] < ends.value[None]) | (
-        (ends.value[:, None] == ends.value[None]) & (number[:, None] < number[None])
-    )
+    earlier = jnp.tri(len(values), k=-1, dtype=bool).T
+    better = (values[:, None] < values[None]) | ((values[:, None] == values[None]) & earlier)
     leads = unknown & ~jnp.any(within_reach(coordinates, cell, coordinates) & better & unknown[:, None], axis=0)
-    chosen = jnp.argsort(jnp.where(leads, ends.value, jnp.inf))[:rows]
-    examined = leads[chosen] & (jnp.arange(len(chosen)) < checks)
-    verdict = jax.vmap(method.examine)(ends.point[chosen])
-    regular, values = verdict.regular & verdict.polished, ends.value[chosen]
-    kinds = jnp.where(examined & ~verdict.refuted, jnp.where(regular, Kind.ISOLATED, Kind.DOUBTFUL), Kind.NOTHING)
-    reach = jnp.where(regular[:, None], chart.place(ends.point[chosen], verdict.reach)[1], cell[chosen])
-    new = Entries(
-        ends.point[chosen],
-        coordinates[chosen],
-        reach,
-        values,
-        rounding_of(values),
-        jnp.zeros_like(values),
-        kinds.astype(jnp.int32),
-    )
+    kinds = jnp.where(leads, Kind.DOUBTFUL, Kind.NOTHING).astype(jnp.int32)
+    entries = Entries(ends.point, coordinates, cell, values, rounding_of(values), jnp.zeros_like(values), kinds)
+    entries = entries.take(jnp.argsort(jnp.where(leads, values, jnp.inf))[:rows])
+    kinds = jnp.where(jnp.arange(len(entries.kinds), dtype=jnp.int32) < most, entries.kinds, Kind.NOTHING)
+    return Candidates(entries._replace(kinds=kinds), leads.sum() > rows)
 
-    order = _best_first(both := known.plus(new))
+
+def _is_reached(ends: Outcome) -> jax.Array:
+    return jnp.isfinite(ends.value) & jnp.isfinite(ends.point).all(axis=1)
+
+
+def judged(method: LocalMethod, chart: Chart, point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A candidate's kind by its derivatives, its reach if it is isolated, and the evaluations."""
+    verdict = method.examine(point)
+    # A descent can be finished later, but a run that only came near a zero has done all it can.
+    open_ = jnp.where(verdict.polished | method.minimises, Kind.DOUBTFUL, Kind.UNRESOLVED)
+    kind = jnp.where(verdict.refuted, Kind.NOTHING, jnp.where(verdict.regular & verdict.polished, Kind.ISOLATED, open_))
+    return kind.astype(jnp.int32), chart.place(point, verdict.reach)[1], jnp.asarray(verdict.evals, jnp.int32)
+
+
+def insert(chart: Chart, known: Entries, new: Candidates, ends: Outcome) -> tuple[Entries, jax.Array, jax.Array]:
+    """The list with a round's candidates; the starts that its last news took, or 0; whether a point was dropped."""
+    rows, order = len(known.values), _best_first(both := known.plus(new.entries))
     merged, owner = _merged(both.take(order))
-    has_past = jnp.any(
-        (owner[None] == jnp.arange(len(owner))[:, None]) & ((order < rows) & (both.kinds[order] > Kind.NOTHING))[None],
-        axis=1,
-    )
+    was_known = (order < rows) & (both.kinds[order] > Kind.NOTHING)
+    has_past = jnp.any((owner[None] == jnp.arange(len(owner))[:, None]) & was_known[None], axis=1)
     order = jnp.argsort(merged.kinds == Kind.NOTHING, stable=True)
     entries, is_new = merged.take(order[:rows]), ~has_past[order[:rows]]
 
-    covers = _accounts_for(entries, coordinates, ends.value) & reached[None]
+    covers = _accounts_for(entries, chart.place(ends.point, ends.point)[0], ends.value) & _is_reached(ends)[None]
     covers &= jnp.cumsum(covers, axis=0) == 1
-    first_hit = jnp.where(is_new & (entries.kinds > Kind.NOTHING), jnp.argmax(covers, axis=1) + 1, 0)
-    full = entries.kinds[-1] > Kind.NOTHING
-    spilled = jnp.any(merged.kinds[order[rows:]] > Kind.NOTHING) | (full & (leads.sum() > rows))
-    entries = entries._replace(hits=entries.hits + covers.sum(axis=1).astype(entries.hits.dtype))
-    return (
-        entries,
-        first_hit.max().astype(jnp.int32),
-        spilled,
-        jnp.sum(jnp.where(examined, verdict.evals, 0), dtype=jnp.int32),
-    )
+    is_news = is_new & ((entries.kinds == Kind.ISOLATED) | (entries.kinds == Kind.DOUBTFUL))
+    news = jnp.where(is_news, jnp.argmax(covers, axis=1) + 1, 0).max().astype(jnp.int32)
+    spilled = jnp.any(merged.kinds[order[rows:]] > Kind.NOTHING) | (new.left_over & (entries.kinds[-1] > Kind.NOTHING))
+    return entries._replace(hits=entries.hits + covers.sum(axis=1).astype(entries.hits.dtype)), news, spilled
 
 
 def conclude(entries: Entries, size: int, spilled: jax.Array) -> tuple[Entries, jax.Array]:

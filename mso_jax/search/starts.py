@@ -1,5 +1,7 @@
 """Where runs begin: spread over the domain, over many magnitudes where it is wide, and bred from known solutions."""
 
+import itertools
+import math
 from typing import Any
 
 import jax
@@ -16,6 +18,15 @@ _LEAST_DECADES = 3
 _DECADES_BELOW_ONE = 6
 _UNBOUNDED_DECADES = 4, 20  # around 1
 _MOST_ANISOTROPY = 1e3  # between the units of a start's coordinates, each as a share of its span
+
+
+def lattice(shift: jax.Array, numbers: jax.Array, dtype: Any) -> jax.Array:
+    """Richtmyer's points in the unit cube: evenly spread like Sobol's, but each is a formula of its number."""
+    candidates = itertools.count(2)
+    primes = itertools.islice((n for n in candidates if all(n % k for k in range(2, math.isqrt(n) + 1))), len(shift))
+    steps = (np.sqrt(list(primes)) % 1 * 2**32).astype(np.uint32)
+    turns = shift[None] + numbers.astype(jnp.uint32)[:, None] * steps[None]  # modulo 2**32
+    return ((turns >> 9).astype(dtype) + 0.5) / 2**23
 
 
 def from_cube(space: Space, mixes_scales: bool, u: jax.Array) -> tuple[jax.Array, jax.Array]:

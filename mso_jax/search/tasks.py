@@ -19,6 +19,7 @@ from mso_jax._core import trees
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.engine.cpu.lapack import with_inline_lapack
+from mso_jax.engine.cpu.small_products import vmap_small
 from mso_jax.engine.rows import count_rows
 from mso_jax.search import shortlist, starts
 from mso_jax.search.driver import Budget, Report, drive, has_waited
@@ -41,7 +42,8 @@ from mso_jax.search.workbench import round_size
 _LEAST_STARTS, _MOST_STARTS = 32, 256  # for one task in one round
 _SPARE_ROWS = 8  # in each list, for doubtful points
 _ROUND_NUMBERS = 2**24  # in the arguments that a round copies for its starts
-_SCRUTINISED_AT_ONCE = 32
+_EXAMINED_AT_ONCE, _SCRUTINISED_AT_ONCE = 128, 32
+_WIDENING = 8  # of a lone task's round, so that its slowest runs are a small part of it
 _MAPPED_AT_ONCE = 128  # tasks
 _MOST_EVALS = 2**31 - 2**24  # that an int32 can count
 
@@ -77,7 +79,7 @@ class Job:
     chart: Chart
     tasks: Task  # with a leading axis
     own: Any  # the user's starts: None, (n, size) or (tasks, n, size)
-    key: jax.Array
+    shift: jax.Array  # of the lattice of starts
     max_evals: Any  # for each task
     layout: Layout = dataclasses.field(metadata={"static": True})
 
@@ -94,9 +96,9 @@ class Job:
         explores: bool,
         mesh: Mesh | None,
     ) -> "Job":
-        count, lanes = 1 if own_args is None else count_rows(own_args), 2 * round_size(method)
+        count, lanes = 1 if own_args is None else count_rows(own_args), _WIDENING * round_size(method)
         lanes = min(2 ** int(np.ceil(np.log2(lanes))), max(_ROUND_NUMBERS * count // max(trees.size(own_args), 1), 1))
-        each = int(np.clip(2 ** int(np.log2(max(lanes // count, 1))), min(_LEAST_STARTS, lanes), _MOST_STARTS))
+        each = int(np.clip(2 ** int(np.log2(max(lanes // 4 // count, 1))), min(_LEAST_STARTS, lanes), _MOST_STARTS))
         run_evals = method.usual_steps * method.evals_per_step
         each = min(
             each if explores else own.shape[-2],
@@ -106,7 +108,8 @@ class Job:
         if each < 1:
             raise ValueError(f"max_evals = {budget.max_evals} is too small for a single start")
         layout = Layout(count, int(size), each, int(np.clip(lanes // each, 1, count)), explores, mesh)
-        job = cls(method, chart, Task(own_args), own, key, np.int32(min(budget.max_evals, _MOST_EVALS)), layout)
+        shift = jax.random.bits(key, (method.space.size + starts.EXTRA_DRAWS,), jnp.uint32)
+        job = cls(method, chart, Task(own_args), own, shift, np.int32(min(budget.max_evals, _MOST_EVALS)), layout)
         return dataclasses.replace(job, tasks=Task(own_args, _weights(job))) if method.calibration_evals else job
 
     @property
@@ -116,15 +119,17 @@ class Job:
     def tasks_at(self, positions: jax.Array) -> Task:
         return jax.tree.map(lambda column: jnp.take(column, positions, axis=0, mode="clip"), self.tasks)
 
-    def spread(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    def spread(self, numbers: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The starts with these numbers, and their units."""
         space = self.method.space
-        cubes = jax.random.uniform(key, (count, space.size + starts.EXTRA_DRAWS), space.dtype)
-        return jax.vmap(lambda u: starts.from_cube(space, self.method.mixes_scales, u))(cubes)
+        return jax.vmap(lambda u: starts.from_cube(space, self.method.mixes_scales, u))(
+            starts.lattice(self.shift, numbers, space.dtype)
+        )
 
 
 @tuned_jit
 def _weights(job: Job) -> jax.Array:
-    samples = job.spread(job.key, CALIBRATION_POINTS)[0]
+    samples = job.spread(jnp.arange(CALIBRATION_POINTS))[0]
     return map_tasks(
         lambda row: job.method.for_task(row[0]).weights(samples), (job.tasks, jnp.arange(job.layout.tasks))
     )
@@ -164,8 +169,8 @@ def _propose(job: Job, lists: Lists) -> Round:
 
     def for_task(position: jax.Array) -> Start:
         done = lists.starts[position]
-        points, scale = job.spread(jax.random.fold_in(jax.random.fold_in(job.key, position), done), layout.starts)
         numbers = done + jnp.arange(layout.starts, dtype=jnp.int32)
+        points, scale = job.spread(numbers)
         fresh = numbers >= job.own_count
         if job.own_count:
             own = jnp.take(job.own if job.own.ndim == 2 else job.own[position], numbers, axis=0, mode="clip")
@@ -175,7 +180,9 @@ def _propose(job: Job, lists: Lists) -> Round:
             )
         steps = (job.max_evals - lists.evals[position]) // (2 * layout.starts * method.evals_per_step)
         wanted = (position < layout.tasks) & (~fresh | layout.explores) & jnp.isfinite(points).all(axis=1)
-        steps = jnp.where(wanted, jnp.minimum(steps, method.max_steps), 0)
+        steps = jnp.where(
+            wanted, jnp.minimum(steps, method.max_steps if method.minimises else 2 * method.usual_steps), 0
+        )
         return Start.at(points, steps, jnp.where(fresh, FRESH_STRIDE, OWN_STRIDE), scale, fresh)
 
     proposed = jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:]), jax.vmap(for_task)(positions))
@@ -190,17 +197,16 @@ def _run(job: Job, round_: Round) -> Outcome:
 def _absorb(job: Job, lists: Lists, positions: jax.Array, ends: Outcome) -> Lists:
     """The new rows of the round's tasks."""
     layout, method = job.layout, job.method
-    patience = (
-        layout.starts
-        * (method.patience if layout.tasks > 1 else max(method.patience, 1))
-        * (2 if method.minimises else 1)
-    )
+    patience = layout.starts * max(method.patience * (2 if method.minimises else 1), 1)
+    ends = jax.tree.map(lambda column: column.reshape(layout.chosen, layout.starts, *column.shape[1:]), ends)
+    old = jax.tree.map(lambda column: jnp.take(column, positions, axis=0, mode="clip"), lists)
+    evals = old.evals + ends.steps.sum(axis=1, dtype=jnp.int32) * method.evals_per_step
+    checks = (job.max_evals - evals) // most_evals(method.space.size)
+    candidates = jax.vmap(functools.partial(shortlist.pick, job.chart))(old.entries, ends, checks)
+    examined, spent = _examine(job, positions, candidates.entries)
 
-    def for_task(task: Task, old: Lists, ends: Outcome) -> Lists:
-        evals = old.evals + ends.steps.sum(dtype=jnp.int32) * method.evals_per_step
-        checks = (job.max_evals - evals) // most_evals(method.space.size)
-        entries, news, spilled, spent = shortlist.absorb(method.for_task(task), job.chart, old.entries, ends, checks)
-        done, evals = old.starts + layout.starts, evals + spent
+    def for_task(old: Lists, new: shortlist.Candidates, ends: Outcome, evals: jax.Array) -> Lists:
+        (entries, news, spilled), done = shortlist.insert(job.chart, old.entries, new, ends), old.starts + layout.starts
         last_news = jnp.where(news > 0, old.starts + news, old.last_news)
         # A solution that only one start has reached suggests others that none has.
         rare = jnp.any((entries.kinds == Kind.ISOLATED) & (entries.hits < 2)) & ~spilled & (done < 8 * patience)
@@ -214,9 +220,29 @@ def _absorb(job: Job, lists: Lists, positions: jax.Array, ends: Outcome) -> List
             )
         return Lists(entries, done, last_news, evals, old.spilled | spilled, ending.astype(jnp.int32))
 
-    ends = jax.tree.map(lambda column: column.reshape(layout.chosen, layout.starts, *column.shape[1:]), ends)
-    old = jax.tree.map(lambda column: jnp.take(column, positions, axis=0, mode="clip"), lists)
-    return with_inline_lapack(jax.vmap(for_task))(job.tasks_at(positions), old, ends)
+    return jax.vmap(for_task)(old, candidates._replace(entries=examined), ends, evals + spent)
+
+
+def _examine(job: Job, positions: jax.Array, candidates: Entries) -> tuple[Entries, jax.Array]:
+    """The candidates with their kinds, and each task's evaluations. Spare rows, which are most, cost nothing."""
+    count, waiting = min(_EXAMINED_AT_ONCE, candidates.kinds.size), candidates.kinds == Kind.DOUBTFUL
+
+    def judged(task: Task, point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return shortlist.judged(job.method.for_task(task), job.chart, point)
+
+    def examine_some(carry: tuple[jax.Array, Entries, jax.Array]) -> tuple[jax.Array, Entries, jax.Array]:
+        waiting, entries, evals = carry
+        at = jnp.nonzero(waiting, size=count, fill_value=(len(waiting), 0))
+        kinds, reach, spent = with_inline_lapack(vmap_small(judged))(job.tasks_at(positions[at[0]]), entries.points[at])
+        reach = jnp.where((kinds == Kind.ISOLATED)[:, None], reach, entries.reach[at])
+        entries = entries._replace(
+            kinds=entries.kinds.at[at].set(kinds, mode="drop"), reach=entries.reach.at[at].set(reach, mode="drop")
+        )
+        return waiting.at[at].set(False, mode="drop"), entries, evals.at[at[0]].add(spent, mode="drop")
+
+    return jax.lax.while_loop(
+        lambda carry: carry[0].any(), examine_some, (waiting, candidates, jnp.zeros(len(waiting), jnp.int32))
+    )[1:]
 
 
 @functools.partial(jax.jit, donate_argnums=0)

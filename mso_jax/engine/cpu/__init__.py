@@ -17,8 +17,9 @@ class Trick(enum.Flag):
     ONE_KERNEL = enum.auto()  # see `kernel.py`
     THREADS = enum.auto()  # see `threads.py`
     WIDE_VECTORS = enum.auto()
+    SMALL_PRODUCTS = enum.auto()  # see `small_products.py`
     QUICK_COMPILE = enum.auto()
-    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | QUICK_COMPILE
+    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | SMALL_PRODUCTS | QUICK_COMPILE
 
 
 _MANY_ARRAYS = 200  # past this, the older emitters take longer than the newer to join them

@@ -19,15 +19,15 @@ def _uses(jaxpr: core.Jaxpr, names: frozenset[str]) -> bool:
     return any(eqn.primitive.name in names for eqn in equations(jaxpr))
 
 
-def _rewritten(program: Any, names: frozenset[str], replace: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
+def rewritten(program: Any, names: frozenset[str], replace: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
     """The traced programs in a parameter, with each named operation replaced. Anything else is returned."""
     if isinstance(program, tuple) and any(isinstance(part, core.ClosedJaxpr) for part in program):
-        return getattr(program, "_make", tuple)(_rewritten(part, names, replace) for part in program)
+        return getattr(program, "_make", tuple)(rewritten(part, names, replace) for part in program)
     if not isinstance(program, core.ClosedJaxpr) or not _uses(program.jaxpr, names):
         return program
     equations: list[core.JaxprEqn] = []
     for eqn in program.jaxpr.eqns:
-        params = {name: _rewritten(value, names, replace) for name, value in eqn.params.items()}
+        params = {name: rewritten(value, names, replace) for name, value in eqn.params.items()}
         equations += replace(eqn) if eqn.primitive.name in names else [eqn.replace(params=params)]
     return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 
@@ -60,7 +60,7 @@ def with_inline_lapack(function: Callable[..., Any], one_row: core.ClosedJaxpr |
 
     def call(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = core.jaxpr_as_fun(_rewritten(traced, FACTORISATIONS, _in_small_batches))(*jax.tree.leaves(args))
+        results = core.jaxpr_as_fun(rewritten(traced, FACTORISATIONS, _in_small_batches))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call

@@ -207,7 +207,7 @@ class RootFinder(GaussNewton):
         return jnp.abs(x) + 0.01 * self.space.span(x)
 
     def _is_over(self, state: State, proposal: Proposal, gain: jax.Array, accepted: jax.Array) -> jax.Array:
-        exact = self._explained(state, 2 * self.space.resolution(state.point))
+        exact = self._explained(state, self.space.resolution(state.point) / 2)
         in_noise = ~accepted & (proposal.size < trees.epsilon(gain) ** 0.5) & self._is_near_zero(state)
         # The model offers next to nothing even with little damping: this is a minimum above zero.
         stuck = (jnp.abs(proposal.promise) < 1e-5 * jnp.minimum(1 / state.damping**2, 1)) & (gain < 1e-5)
@@ -237,7 +237,11 @@ class RootFinder(GaussNewton):
             space, x, padded(residual), jacobian, lambda y: padded(self.residual(y)), padded(0 * noise)
         )
         refuted = ~is_zero | (vanishes & ~verdict.regular)
-        return verdict._replace(regular=verdict.regular & is_zero, refuted=refuted, evals=verdict.evals + 6)
+        # Along a nearly singular valley, points far from the zero come within several roundings of it.
+        polished = verdict.regular | (length(residual) <= length(noise))
+        return verdict._replace(
+            regular=verdict.regular & is_zero, polished=polished, refuted=refuted, evals=verdict.evals + 6
+        )
 
     def _slack(self, x: jax.Array, columns: jax.Array) -> jax.Array:
         """What the rounding of other equations can add to each, through the point."""
@@ -250,7 +254,7 @@ class RootFinder(GaussNewton):
         """
         space, epsilon = self.space, trees.epsilon(x)
         first, second = patterns(2, space.size, x.dtype)
-        near, far = epsilon**0.5 * self._terms(x), 0.01 * space.span(x)
+        near, far = epsilon**0.5 / 2 * self._terms(x), 0.01 * space.span(x)
         moves = jnp.stack([near * first, near * second, far * first])
         probes = jax.vmap(space.project)(x[None] + jnp.vstack([moves, -moves]))
         values, moves = jax.vmap(self.residual)(probes), probes - x[None]
