@@ -154,8 +154,8 @@ def report(first, last, seeds):
 
 
 def simple():
-    report(1, 10, seeds=10)
+    report(1, 10, seeds=5)
 
 
 def compositions():
-    report(11, 20, seeds=1)
+    report(11, 20, seeds=5)

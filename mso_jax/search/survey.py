@@ -44,12 +44,11 @@ class Survey:
 
     @property
     def allowance(self) -> float:
-        """The first round is a small one, because nothing is known yet of what runs cost."""
-        return (
-            self.bench.allowance
-            if self.bench.budget.starts
-            else max(self.bench.allowance / 4, 2 * self.bench.run_evals)
-        )
+        """On a tight budget the first round is a small one, because nothing is known yet of what runs cost."""
+        bench = self.bench
+        if bench.budget.starts or bench.allowance >= bench.patience * bench.run_evals:
+            return bench.allowance
+        return max(bench.allowance / 4, 2 * bench.run_evals)
 
     def round_size(self) -> int:
         wanted = len(self.own) or self.bench.batch * self._explores

@@ -62,6 +62,7 @@ def among_its_like(name):
 @pytest.mark.parametrize("name", CASES)
 def test_isolated_minima(name, key, dtype):
     (f, args), (_, domain, expected, atol) = among_its_like(name), CASES[name]
+    domain = Box(*domain.bounds()) if type(domain) is Box else domain  # scalar bounds would compile apart
     found = mso.find_minima(f, domain, key, args)
     assert_same_set(found.points, expected, atol)
     assert found.complete and found.isolated.all() and found.points.dtype == dtype

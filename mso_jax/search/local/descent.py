@@ -193,6 +193,8 @@ def _is_lower(state: State, trial: Trial) -> jax.Array:
     by_slopes = trial.slope_after <= -0.8 * trial.slope_before
     hidden = jnp.abs(change) <= 4 * epsilon * jnp.abs(trial.value)
     short = trees.largest(trial.move / jnp.minimum(trial.room, 1)) < epsilon ** (1 / 3)
+    # Leaving a narrow well flattens the gradient too, but that climbs above the start.
+    short &= trial.value <= state.start_value + epsilon**0.5 * jnp.abs(state.start_value)
     closing_in = short & (trees.norm(trial.gradient) < 0.9 * trees.norm(state.gradient))
     return trial.finite & (trial.slope_before < 0) & jnp.where(hidden, by_slopes, by_value | (closing_in & by_slopes))
 

@@ -10,12 +10,14 @@ from optax.tree import where
 
 from mso_jax._core import trees
 from mso_jax._core.functions import full_precision
+from mso_jax.engine import Pace
 from mso_jax.search.local.base import CALIBRATION_POINTS, LocalMethod, Minimiser, Outcome, Start, typical
 from mso_jax.search.regularity import Verdict, examine_zero, patterns
 
 _MAX_UNROLLED = 12  # variables; more go to the backend's own factorisation
 _FIRST_DAMPING = 0.5  # a step of one unit in a variable then costs half the residual
 _LONGEST_STEP = 0.5  # of the span
+_SCRATCH_BYTES = 640  # for each variable
 _FIT_STEPS = 40_000  # in a whole search
 
 
@@ -65,6 +67,11 @@ def _least_squares(columns: jax.Array, target: jax.Array) -> jax.Array:
 
 class GaussNewton(LocalMethod):
     """The damping is in proportion to the residual, so it fades at a zero, and each variable is its own unit."""
+
+    @property
+    def pace(self) -> Pace:
+        """Runs are short, and a Jacobian's temporaries are several times the state."""
+        return Pace(steps=20, review_every=3, scratch_bytes=_SCRATCH_BYTES * self.space.size)
 
     def residual(self, x: jax.Array) -> jax.Array:
         leaves = jax.tree.leaves(self.evaluate(x))
