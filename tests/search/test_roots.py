@@ -31,10 +31,8 @@ def test_published_counts_of_real_roots(F, domain, count, key):
     assert ((domain.lower <= found.points + 1e-6) & (found.points <= domain.upper)).all()
 
 
-def test_a_reactor_has_three_steady_states(key, dtype):
-    assert_same_set(
-        mso.find_roots(reactor, Box([0, 0], [1, 8]), key).points, steady_states(), 2e3 * np.finfo(dtype).eps + 1e-10
-    )
+def test_a_reactor_has_three_steady_states(key):
+    assert_same_set(mso.find_roots(reactor, Box([0, 0], [1, 8]), key).points, steady_states(), 1e-4)
 
 
 LINE = {

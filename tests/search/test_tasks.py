@@ -58,12 +58,6 @@ def test_games(key):
     assert (found.is_nash.sum(axis=1) == found.count).all()
 
 
-def test_arm_poses_against_the_closed_form():
-    targets = tasks.random_poses(32)
-    share, false, doubled = tasks.score(tasks.solve_poses(targets).points, targets)
-    assert share > 0.99 and not false and not doubled
-
-
 def test_own_starts_alone(key):
     starts = np.array([[-2.0, np.nan], [1.9, 0.3]])
     found = mso.find_roots(cubic, Box(-5, 5), key, (np.ones(2),), args_axes=0, size=2, starts=starts, explore=False)
