@@ -22,6 +22,7 @@ _MARGIN = 4  # the least radius, over the uncertainty of the point
 _SHRINKING, _MOST_RADII = 16, 7
 _PROBES = 3
 _WIDEST_ROUNDING = 0.03  # of the span
+_FIRM = 0.2  # of the span: the worst case of what noise does to a solution, several times the usual one
 _LEAST_PIVOT = 50  # roundings: on a continuum, rounding alone can make the least one positive
 
 
@@ -91,6 +92,9 @@ def _certify(
 
     widest = _SHRINKING * jnp.minimum(space.tolerance / longest, 1)
     radius, held, tries = jax.lax.while_loop(undecided, narrower, (widest, jnp.array(False), jnp.int32(0)))
+    # Where the function's own noise is far above rounding, probes show nothing, so a firm model must do.
+    firm = ~held & close & (trees.largest(jnp.asarray(model.noise)) > 0.9 * rounding) & (rounding * longest <= _FIRM)
+    held, radius = held | firm, jnp.where(firm, rounding, radius)
     reach = jnp.maximum(jnp.where(widths > 0, radius * widths, 0.01 * space.tolerance) * span, 8 * resolution)
     return held, correction <= 16 * rounding, jnp.where(held, reach, 0), _PROBES * tries
 

@@ -129,7 +129,8 @@ class Newton(LocalMethod):
         """Whether G is no larger than what rounding, in h and in F, makes of it."""
         terms = (jnp.abs(state.lifted) + self.space.span(state.lifted)) / item.scale
         allowed = jnp.sum(jnp.abs(state.jacobian) * (32 * trees.epsilon(terms) * terms)[None], axis=1) + 2 * state.noise
-        small = jnp.abs(state.residual) <= allowed + trees.epsilon(allowed) ** 0.5 * allowed.max()
+        # Equations share their rounding in the units of this point, which may be far from those of the start.
+        small = jnp.abs(state.residual) <= allowed + trees.epsilon(allowed) ** 0.5 * terms * jnp.max(allowed / terms)
         meaningful = jnp.all(state.noise <= _MOST_NOISE * terms)
         return small.all() & meaningful & jnp.isfinite(trees.norm(state.residual) + allowed.max())
 
