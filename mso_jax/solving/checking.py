@@ -25,6 +25,7 @@ _CLOSE = 1e-3  # the farthest that a check may move a coordinate, over its unit 
 _SHRINKS = 0.9  # of the correction before; a root of multiplicity 9 gives 8/9, and a fading F about 1
 _ROUNDED_DATA = 16  # rounding errors by which F's own constants may leave a continuum without an exact zero
 _MOST_GROWTH = 100  # a leftover must be negligible against F's terms at the start too, to within this factor
+_RUNAWAY = 1e6  # times the terms that some row of F had at the start
 _IDLE_STEPS = 5  # without progress, before giving up
 _MOST_DIAGNOSED = 64  # variables; a larger problem is not worth steps that only choose between two failures
 _MOST_STEPS = {Solver.LU: 4, Solver.SVD: 150, Solver.SHORT_KRYLOV: 30, Solver.LONG_KRYLOV: 2000}
@@ -76,8 +77,8 @@ class Check(LaneProgram):
     def step(self, state: State, item: Item) -> State:
         flat, z = Flat(self.precise, item), state.point
         start, candidate = flat.project(flat.flatten(item.start)), flat.flatten(_given(item).value)
-        size = jnp.maximum(jnp.abs(z), jnp.where(start == 0, jnp.abs(candidate), _ZERO * jnp.abs(start)))
-        fix, vanishes = self._examine(flat, item, z, start, size)
+        size = jnp.maximum(jnp.abs(z), _ZERO * jnp.abs(jnp.where(start == 0, candidate, start)))
+        fix, vanishes, ran_away = self._examine(flat, item, z, start, size)
 
         move, doubt = fix.unit * jnp.abs(fix.move), fix.unit * fix.doubt
         own_scale = jnp.maximum(size, flat.epsilon**0.25 * fix.unit)  # a zero coordinate gets noise from the others
@@ -94,7 +95,7 @@ class Check(LaneProgram):
 
         progress = error if self.solver.is_dense else trees.largest(fix.residual)
         idle = jnp.where(progress < 0.99 * state.best, 0, state.idle + 1)
-        strayed = state.strayed | (~found & ~_is_close(fix, start, candidate, item))
+        strayed = state.strayed | (~found & ~_is_close(fix, start, candidate, ran_away, item))
         diagnoses = self.is_thorough and self.precise.size <= _MOST_DIAGNOSED
         goes_on = ~found & (idle < _IDLE_STEPS) & (state.steps + 1 < _MOST_STEPS[self.solver]) & (diagnoses | ~strayed)
         in_rounding = vanishes & (trees.largest(fix.residual) <= _ROUNDED_DATA * trees.epsilon(item.start))
@@ -118,8 +119,8 @@ class Check(LaneProgram):
 
     def _examine(
         self, flat: Flat, item: Item, z: jax.Array, start: jax.Array, size: jax.Array
-    ) -> tuple[Correction, jax.Array]:
-        """The correction at z, and whether F would truly vanish after it."""
+    ) -> tuple[Correction, jax.Array, jax.Array]:
+        """The correction at z, whether F would truly vanish after it, and whether z is far out from the start."""
         pattern = false_zeros.PROBE * scattered(z.size, 1, z.dtype)[0]
         offset = size * pattern
         points = jnp.concatenate([jnp.stack([z, start]), jax.vmap(flat.project)(jnp.stack([z + offset, z - offset]))])
@@ -131,15 +132,17 @@ class Check(LaneProgram):
         change = slope.times(points[2] - z)
         start_shares = trees.divide(slope.row_sizes(jnp.abs(start)) + jnp.abs(at_start), fix.terms)
         level = fix.terms < jnp.finfo(z.dtype).tiny / flat.epsilon
+        ran_away = jnp.any((start_shares > 0) & (start_shares < 1 / _RUNAWAY))
         is_false = false_zeros.is_only_steep(value, ahead, behind, change)
-        is_false |= false_zeros.is_lost_in_runaway(value, ahead, behind, start_shares)
+        is_false |= ran_away & false_zeros.only_touches(value, ahead, behind)
         is_false |= false_zeros.fades(flat, start, z, fix.unit * pattern, level) if self.is_thorough else level.any()
         if self.solver is Solver.LU:  # it leaves nothing over, unless it fails
-            return fix, ~is_false & jnp.isfinite(trees.largest(fix.move))
+            return fix, ~is_false & jnp.isfinite(trees.largest(fix.move)), ran_away
         # Along a continuum a point can run so far out that rounding in F's terms hides a contradiction.
         share, rounded_data = start_shares.max(), _ROUNDED_DATA * trees.epsilon(item.start) * self.solver.is_dense
         is_false |= ~fix.isolated & (share > 0) & (share < _MOST_GROWTH * noise(flat))
-        return fix, ~is_false & (fix.leftover <= noise(flat) + rounded_data * jnp.minimum(1, _MOST_GROWTH * share))
+        is_false |= ~(fix.leftover <= noise(flat) + rounded_data * jnp.minimum(1, _MOST_GROWTH * share))
+        return fix, ~is_false, ran_away
 
     def result(self, state: State, item: Item) -> Solution:
         given, passed = _given(item), state.found & ~state.strayed
@@ -168,9 +171,9 @@ def _given(item: Item) -> Solution:
     return item.so_far
 
 
-def _is_close(fix: Correction, start: jax.Array, candidate: jax.Array, item: Item) -> jax.Array:
+def _is_close(fix: Correction, start: jax.Array, candidate: jax.Array, ran_away: jax.Array, item: Item) -> jax.Array:
     """Whether the corrected point is still the candidate. A longer step could land on a maximum."""
     limit = max(_CLOSE, 16 * trees.epsilon(item.start))
     near = jnp.abs(fix.next_point - candidate) <= limit * jnp.maximum(fix.unit, jnp.abs(start))
-    back_at_zero = (start == 0) & (jnp.abs(fix.next_point) <= limit * jnp.abs(candidate))
+    back_at_zero = (start == 0) & ~ran_away & (jnp.abs(fix.next_point) <= limit * jnp.abs(candidate))
     return jnp.all(near | back_at_zero)

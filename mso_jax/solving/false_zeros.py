@@ -15,7 +15,6 @@ _STEEP = 100  # times more change than the probes find, by which a slope is only
 _FADED = 1e-3  # of F outside the flat region
 _WIDENING, _MOST_TRIES = 3, 30  # of the search for a point outside, which so reaches 10^12 times the point
 _LEAST_GROWTH = 1.05  # at twice the distance from a true zero; it is 2 for a kink, 1.26 for a cube root, 1 for a tail
-_RUNAWAY = 1e6  # times the terms that F had at the start
 
 
 def is_only_steep(value: jax.Array, ahead: jax.Array, behind: jax.Array, predicted: jax.Array) -> jax.Array:
@@ -30,14 +29,11 @@ def is_only_steep(value: jax.Array, ahead: jax.Array, behind: jax.Array, predict
     return jnp.any((jnp.abs(predicted) > _STEEP * change) & ~crosses & ~dips)
 
 
-def is_lost_in_runaway(value: jax.Array, ahead: jax.Array, behind: jax.Array, start_shares: jax.Array) -> jax.Array:
-    """Whether a row only nears zero without crossing it, at a point so far out that any gap would look small.
-
-    `start_shares` is each row's terms at the start, over its terms now.
-    """
+def only_touches(value: jax.Array, ahead: jax.Array, behind: jax.Array) -> jax.Array:
+    """Whether a row nears zero without crossing it. Far enough out, any gap that it leaves would look small."""
     same_side = (jnp.sign(ahead) == jnp.sign(value)) & (jnp.sign(behind) == jnp.sign(value)) & (value != 0)
     touches = same_side & (jnp.minimum(jnp.abs(ahead), jnp.abs(behind)) > _STEEP * jnp.abs(value))
-    return touches.any() & jnp.any((start_shares > 0) & (start_shares < 1 / _RUNAWAY))
+    return touches.any()
 
 
 def fades(flat: Flat, start: jax.Array, z: jax.Array, offset: jax.Array, level: jax.Array) -> jax.Array:
