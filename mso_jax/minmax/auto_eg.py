@@ -142,7 +142,7 @@ def _score_leap(old: Leaps, seen: Observation, evals: jax.Array) -> Leaps:
 def _plan_leap(new: Memory, seen: Observation, explore: jax.Array, terms: Terms) -> tuple[jax.Array, Tree, Leaps]:
     """Whether to leap, and where to. After a miss it waits for the exploration to end, so as not to spoil it."""
     best, field, safe = new.secants.extrapolate(seen.here.point, seen.here.tangent, new.step)
-    (to_beat, _, misses, slide), predicted = new.leaps, trees.norm(field)
+    (slide, to_beat, _, misses), predicted = new.leaps, trees.norm(field)
     worthwhile = (predicted < _HOPELESS_LEAP * to_beat) & (seen.kept | (seen.sound & ((misses == 0) | ~explore)))
     leap = safe & (worthwhile | (seen.leapt & seen.finite & (misses % _LEAPS_IN_A_ROW > 0)))
     if terms is None:

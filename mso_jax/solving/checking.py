@@ -134,7 +134,9 @@ class Check(LaneProgram):
         level = fix.terms < jnp.finfo(z.dtype).tiny / flat.epsilon
         ran_away = jnp.any((start_shares > 0) & (start_shares < 1 / _RUNAWAY))
         is_false = false_zeros.is_only_steep(value, ahead, behind, change)
-        is_false |= ran_away & false_zeros.only_touches(value, ahead, behind)
+        # A row that misses zero by a little looks like a double root, until the steps come within that little.
+        is_exact = jnp.all(jnp.abs(fix.move) <= 10 * fix.doubt + noise(flat) / 10)
+        is_false |= false_zeros.only_touches(value, ahead, behind) & (ran_away | ~is_exact)
         is_false |= false_zeros.fades(flat, start, z, fix.unit * pattern, level) if self.is_thorough else level.any()
         if self.solver is Solver.LU:  # it leaves nothing over, unless it fails
             return fix, ~is_false & jnp.isfinite(trees.largest(fix.move)), ran_away

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 
+from mso_jax._core import trees
 from mso_jax.solving.precise import Flat
 
 PROBE = 0.01
@@ -13,6 +14,7 @@ PROBE = 0.01
 
 _STEEP = 100  # times more change than the probes find, by which a slope is only local
 _FADED = 1e-3  # of F outside the flat region
+_FINER, _MOST_HALVINGS = 16, 200  # the edge is found this much more finely than F is sampled beside it
 _WIDENING, _MOST_TRIES = 3, 30  # of the search for a point outside, which so reaches 10^12 times the point
 _LEAST_GROWTH = 1.05  # at twice the distance from a true zero; it is 2 for a kink, 1.26 for a cube root, 1 for a tail
 
@@ -57,18 +59,24 @@ def fades(flat: Flat, start: jax.Array, z: jax.Array, offset: jax.Array, level: 
         lambda carry: level.any() & (carry[3] == 0) & (carry[0] < _MOST_TRIES), look_farther, (0, zero + 1, z, zero)
     )
 
-    def halve(ends: Any) -> Any:
-        middle = (ends[0] + ends[1]) / 2
-        is_outside = height(outside + middle * (z - outside)) > 0
-        return jnp.where(is_outside, middle, ends[0]), jnp.where(is_outside, ends[1], middle)
+    def share(first: jax.Array, second: jax.Array) -> jax.Array:
+        """Of the way from z to the point outside."""
+        return trees.largest(trees.divide(first - second, outside - z))
 
-    def is_coarse(ends: Any) -> jax.Array:
-        return (its_height > 0) & (ends[1] - ends[0] > gap / 16 * ends[1]) & (ends[1] > flat.epsilon**4)
+    def gap(outer: jax.Array) -> jax.Array:
+        """A distance that is tiny against the edge's distance from either end."""
+        return flat.epsilon**0.6 * jnp.minimum(share(outer, z), share(outer, outside))
 
-    gap = flat.epsilon**0.6
-    edge, _ = jax.lax.while_loop(is_coarse, halve, (zero, zero + 1))
-    near, far = jax.vmap(lambda gaps: height(outside + edge * (1 - gaps * gap) * (z - outside)))(
-        zero + np.array([1, 2], z.dtype)
-    )
+    def halve(carry: Any) -> Any:
+        halvings, outer, inner = carry
+        middle = (outer + inner) / 2
+        return halvings + 1, *optax.tree.where(height(middle) > 0, (middle, inner), (outer, middle))
+
+    def is_coarse(carry: Any) -> jax.Array:
+        return (its_height > 0) & (_FINER * share(*carry[1:]) > gap(carry[1])) & (carry[0] < _MOST_HALVINGS)
+
+    _, outer, inner = jax.lax.while_loop(is_coarse, halve, (0, outside, z))
+    stride = jnp.maximum(gap(outer), _FINER * share(outer, inner)) * (outside - z)
+    near, far = jax.vmap(height)(jnp.stack([outer + stride, outer + 2 * stride]))
     is_tiny = (near < _FADED * its_height) | (near < jnp.finfo(z.dtype).tiny ** 0.5)
     return (its_height > 0) & is_tiny & (far < _LEAST_GROWTH * near)

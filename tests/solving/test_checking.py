@@ -21,11 +21,13 @@ NO_ZERO = {
     "saturation": (lambda z: jnp.tanh(z) - 1, 0.5),
     "far tail": (lambda z: jnp.exp(z - 1e5), 1e5),
     "near miss": (lambda z: z**2 + 1e-6, 1.0),
+    "near miss far away": (lambda z: (z - 3e11) ** 2 + 1, 2e11),
     "jump": (lambda z: jnp.where(z > 1, 1.0, -1.0), 3.0),
 }
 ZEROS = {  # with the ends of the set of zeros
     "at zero": (jnp.sinh, 1.0, 0, 0),
     "at zero, with cancellation": (lambda z: jnp.exp(z) - 1, 1.0, 0, 0),
+    "double": (lambda z: (z - 1) ** 2, 3.0, 1, 1),
     "triple": (lambda z: (z - 1) ** 3, 3.0, 1, 1),
     "triple at zero": (lambda z: z**3, 1.0, 0, 0),
     "kink": (lambda z: jnp.maximum(z - 1, 3 * (z - 1)), 3.0, 1, 1),
