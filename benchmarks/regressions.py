@@ -89,7 +89,7 @@ class Regression(NamedTuple):
                 return np.sum(self.residuals(b, np) ** 2)
 
         unit = np.where(start != 0, np.abs(start), 1e-6 * np.abs(self.answer))
-        bounds = np.column_stack([box.lower, box.upper]) / unit[:, None]
+        bounds = np.column_stack(box.bounds()) / unit[:, None]
         ends = [optimize.minimize(lambda u: total(u * unit), start / unit, method="L-BFGS-B", bounds=bounds).x * unit]
         # SciPy's first step is as long as the point, and would leap out of a true but small basin.
         shifted = Regression(lambda u, x, xp: self.model(start + u * unit / 1000, x, xp), *self[1:])

@@ -6,17 +6,12 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each test process has one 
 
 import hypothesis
 import jax
-import jaxlib
 import pytest
 
 from tests.helpers import quick_compiling  # noqa: F401
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
-
-# Compiling is most of the suite's time. The older emitters of jaxlib 0.10 take half as long, and run as fast.
-if jaxlib.__version__.startswith("0.10."):
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 
 _MAPS, _MOST_MAPS = pathlib.Path("/proc/self/maps"), 35_000
 

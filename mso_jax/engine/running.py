@@ -24,7 +24,7 @@ _FIRST_STRETCH_WORK = 3e8  # operations, before the machine's speed is known
 _STRETCH_GROWTH = 16
 _ALL_ROUNDS = 2**31 - 1
 
-_on_threads = threaded(loops.advance)
+_on_threads = threaded(loops.advance, runs_lanes=True)
 
 
 def run(

@@ -74,6 +74,7 @@ def find_minima(
         embed: Maps x to a vector on which equivalent minima coincide, so that one of each is listed.
         mesh: Devices to split each round of starts over.
 
+    >>> import jax.numpy as jnp
     >>> from mso_jax import Box
     >>> found = find_minima(jnp.sin, Box(10, 30), jax.random.key(0))
     >>> sorted(round(float(x), 3) for x in found.points)

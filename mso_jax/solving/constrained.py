@@ -79,7 +79,10 @@ class Restoration(LaneProgram):
     def of(cls, problem: Problem, like: Tree, restarts: bool) -> "Restoration":
         assert problem.least_violation is not None
         alone = Problem(problem.least_violation, _sets_only(problem.terms), None, _UNLIMITED, 0)
-        return cls(problem, newton.Newton(Precise.of(alone, like), np.False_), restarts)
+        terms = jax.tree.map(lambda x: jnp.asarray(x, trees.scalar_dtype(like)), problem.terms)
+        return cls(
+            dataclasses.replace(problem, terms=terms), newton.Newton(Precise.of(alone, like), np.False_), restarts
+        )
 
     @property
     def precise(self) -> Precise:
@@ -116,7 +119,8 @@ class Restoration(LaneProgram):
         infeasible = self.search.has_arrived(state, item) & jnp.any(broken[-1] > noise) & jnp.any(broken[0] > noise)
 
         status = jnp.where(infeasible, code(Status.INFEASIBLE), code(TOO_SLOW) if self.restarts else so_far.status)
-        residual = self.problem.residual(least, jax.tree.map(lambda x: x[-1], fields))
+        with jax.enable_x64(self.precise.callers_x64):
+            residual = self.problem.residual(least, jax.tree.map(lambda x: x[-1], fields))
         moves = infeasible | (self.restarts & jnp.isfinite(residual))
         value, residual = optax.tree.where(moves, (least, residual), (so_far.value, so_far.residual))
         return dataclasses.replace(

@@ -29,32 +29,36 @@ class Precise:
     """
 
     problem: Problem
+    terms: Any  # those of the problem, in the working precision
     operator: BoundFunction
     derivative: BoundFunction | None
     size: int = dataclasses.field(metadata={"static": True})
     is_wide: bool = dataclasses.field(metadata={"static": True})
+    callers_x64: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, problem: Problem, like: Tree) -> "Precise":
         operator, derivative = problem.operator, problem.operator.derivative(like)
         # A TPU only emulates float64, and not for every operation.
         is_wide = trees.epsilon(like) > 1e-10 and operator.can_widen and jax.default_backend() in ("cpu", "gpu")
+        terms = problem.terms
         if is_wide:
             terms = jax.tree.map(lambda x: jnp.asarray(x, trees.scalar_dtype(like)), problem.terms)
             problem = dataclasses.replace(problem, terms=terms)  # the set stays that of the start's dtype
             with jax.enable_x64():
+                terms = jax.tree.map(widening.widen, terms)
                 operator, derivative = operator.widened(), derivative and derivative.widened()
-        return cls(problem, operator, derivative, trees.size(like), is_wide)
+        return cls(problem, terms, operator, derivative, trees.size(like), is_wide, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
     def precision(self) -> Any:
-        return jax.enable_x64(self.is_wide or jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        return jax.enable_x64(self.is_wide or self.callers_x64)
 
 
 class Flat:
     """One lane's problem."""
 
     def __init__(self, precise: Precise, item: Item) -> None:
-        self._precise, self._item, self._terms = precise, item, precise.problem.terms
+        self._precise, self._item, self._terms = precise, item, precise.terms
         self._args = jax.tree.map(widening.widen, item.args) if precise.is_wide else item.args
         self.is_convex = precise.problem.is_convex
         self.dtype = np.dtype("float64") if precise.is_wide else trees.scalar_dtype(item.start)
@@ -77,7 +81,8 @@ class Flat:
     def rounded(self, flat: jax.Array) -> tuple[Tree, jax.Array]:
         """`point`, and the residual there in F's own arithmetic."""
         problem, point = self._precise.problem, self.point(flat)
-        return point, problem.residual(point, problem.operator.field(point, self._item.args))
+        with jax.enable_x64(self._precise.callers_x64):  # a user's domain may make arrays of the default dtype
+            return point, problem.residual(point, problem.operator.field(point, self._item.args))
 
     def field(self, z: jax.Array) -> jax.Array:
         """F. It may be infinite where a bound absorbs it, so it is capped at a size that can be squared."""

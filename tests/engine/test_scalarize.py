@@ -134,11 +134,9 @@ def every_operation(z):
     return jnp.stack([sum(terms), z @ jnp.flip(z) + jnp.prod(z) + jnp.roll(z, 1)[0]])
 
 
-# A user's own `jit` has the emitters that `conftest.py` turns off.
-STOCK = dict.fromkeys({"xla_cpu_use_fusion_emitters"} & cpu.compiler_options().keys(), True)
 CALLS = {
     "eager": lambda solve, z: solve(z),
-    "jit": lambda solve, z: jax.jit(solve, compiler_options=STOCK)(z),
+    "jit": lambda solve, z: jax.jit(solve)(z),
     "vmap": lambda solve, z: jax.vmap(solve)(z.reshape(100, -1, 2)).ravel(),
 }
 

@@ -45,14 +45,19 @@ def using(allowed: Trick) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def compiler_options(optimised: bool = True, arrays: int = 0) -> dict[str, Any]:
-    """Options that only an outermost `jit` may set, for a function of so many arrays.
+def compiler_options(optimised: bool = True, lane_arrays: int | None = None) -> dict[str, Any]:
+    """Options that only an outermost `jit` may set.
 
-    Code that is not `optimised` compiles sooner and runs slower.
+    Code that is not `optimised` compiles sooner and runs slower. `lane_arrays` counts the inputs of a lane
+    program; other code, such as training, is far slower with the older emitters.
     """
     options: dict[str, Any] = {}
     if Trick.WIDE_VECTORS in tricks():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits unless asked
-    if Trick.QUICK_COMPILE in tricks() and jaxlib.__version__.startswith("0.10.") and arrays <= _MANY_ARRAYS:
+    if (
+        Trick.QUICK_COMPILE in tricks()
+        and jaxlib.__version__.startswith("0.10.")
+        and (lane_arrays or _MANY_ARRAYS) < _MANY_ARRAYS
+    ):
         options["xla_cpu_use_fusion_emitters"] = False  # the older emitters, which later releases drop
     return options if optimised else options | {"xla_backend_optimization_level": 0}
