@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mso_jax.search.certificate import best_responses
     from mso_jax.search.equilibria import find_equilibria
     from mso_jax.search.minima import find_minima
-    from mso_jax.search.objectives import least_squares
+    from mso_jax.search.objectives import black_box, least_squares
     from mso_jax.search.particles import particle_descent
     from mso_jax.search.roots import find_roots
     from mso_jax.search.witness import witness_metrics
@@ -80,6 +80,7 @@ __all__ = [
     "ascend",
     "auto_eg",
     "best_responses",
+    "black_box",
     "diagnose",
     "eg_plus",
     "extra_adam",

@@ -7,13 +7,28 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each test process has one 
 import hypothesis
 import jax
 import pytest
+from jax._src import compiler
 
-from tests.helpers import quick_compiling  # noqa: F401
+from tests.helpers import QUICK_COMPILING
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
 _MAPS, _MOST_MAPS = pathlib.Path("/proc/self/maps"), 35_000
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Most tests spend their time compiling programs that run briefly, so those are left unoptimised."""
+    usual = compiler.get_compile_options
+
+    def quick(*args, env_options_overrides=None, **others):
+        return usual(*args, env_options_overrides=(env_options_overrides or {}) | QUICK_COMPILING, **others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.default_backend() == "cpu" and not item.get_closest_marker("optimised"):
+            patch.setattr(compiler, "get_compile_options", quick)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,12 @@ import re
 import jax
 import jax.numpy as jnp
 import optax
-import pytest
 
 import mso_jax as mso
+from mso_jax.engine import cpu
+
+# Together these can lose the gradient of a `max` or `min`, so a test that needs one is marked `optimised`.
+QUICK_COMPILING = cpu.compiler_options(arrays=1) | cpu.compiler_options(optimised=False)
 
 # A new method is a new row. Each is (factory, keyword arguments) for an F with L near 1.
 METHODS = {
@@ -49,11 +52,3 @@ def assert_portable(function, *arguments):
         targets = set(re.findall(r"custom_call @([\w.]+)", text))
         assert not [name for name in targets if re.search("callback|lapack|cpu|host", name, re.I)], platform
         assert not re.search(r"stablehlo\.(send|recv|outfeed|infeed)", text)
-
-
-@pytest.fixture
-def quick_compiling():
-    """For tests that spend their time compiling programs that run only briefly."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

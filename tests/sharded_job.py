@@ -15,7 +15,7 @@ from mso_jax.apps import max_cut, sparse_recovery
 def job(mesh, folder):
     key, problem, family = jax.random.key(0), mso.problems.wells(), mso.problems.conic()
     starts = np.random.default_rng(0).uniform(-2, 2, (1001, 2))
-    small = {"steps": 6, "width": 16, "blocks": 1, "rollout_steps": 2, "progress": False}
+    small = {"loss": "proximal", "steps": 6, "width": 16, "blocks": 1, "rollout_steps": 2, "progress": False}
     prox = mso.train_prox(family, key, mesh=mesh, checkpoint=folder / "model", **small)
     minima = mso.find_minima(
         lambda x: ((x**2 - 1) ** 2 + 0.1 * x * np.array([1, 2])).sum(), problem.box, key, mesh=mesh

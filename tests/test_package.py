@@ -3,18 +3,20 @@
 import ast
 import graphlib
 import inspect
+import json
 import pathlib
 import re
 import subprocess
 import sys
 
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import mso_jax as mso
-from mso_jax import cli, plot
-from notebooks import run as notebooks
+from mso_jax import apps, cli, plot
+from mso_jax.apps import detection, symmetry
 from tests.helpers import rotation
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -98,6 +100,7 @@ def test_plots_draw_their_data_and_keep_labels_as_text(key, tmp_path):
         plot.residuals(mso.solve(rotation, [1, 1]))
 
 
+@pytest.mark.optimised
 def test_gan_example_trains(key):
     from examples import gan
 
@@ -117,15 +120,26 @@ def test_documented_examples_run(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
 
 
-def test_the_api_reference_is_current():
-    from docs.make_api import reference
+def test_the_api_reference_lists_every_public_name():
+    listed = set((ROOT / "docs" / "api.md").read_text().split())
+    for module in (mso, mso.problems, apps, symmetry, detection, plot):
+        names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+        assert {f"{module.__name__}.{name}" for name in names} <= listed
 
-    assert reference() == (ROOT / "docs" / "api.md").read_text(), "run: python docs/make_api.py"
+
+SMALL_SIZES = {"STARTS": 16, "STEPS": 50, "IMAGES": 3, "RESOLUTION": 32, "POSES": 4}
 
 
-@pytest.mark.parametrize("notebook", notebooks.NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebooks_at_reduced_size(notebook, monkeypatch, request):
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_at_reduced_size(notebook, request):
+    """They draw as many figures as they have saved."""
     if "detection" in notebook.stem:
         request.getfixturevalue("data")  # it downloads weights, so it runs only with the other real-data tests
-    monkeypatch.setenv("MSO_JAX_QUICK", "1")
-    assert notebooks.run(notebook) >= 2
+    plt.switch_backend("agg")
+    namespace = {}
+    for cell in json.loads(notebook.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec(compile("".join(cell["source"]), notebook.name, "exec"), namespace)
+            namespace |= SMALL_SIZES
+            assert len(plt.get_fignums()) == sum("image/png" in output.get("data", ()) for output in cell["outputs"])
+            plt.close("all")

@@ -90,10 +90,11 @@ def max_cut(
         sweeps: Of each start. More give better cuts of a large graph. None is 7 a vertex, and at most 9,000.
         mesh: Devices to split each round of starts over.
 
-    >>> ring = np.roll(np.eye(5), 1, axis=0)
-    >>> found = max_cut(ring + ring.T, jax.random.key(0))
-    >>> len(found), float(found.values[0])
-    (5, 4.0)
+    Examples:
+        >>> ring = np.roll(np.eye(5), 1, axis=0)
+        >>> found = max_cut(ring + ring.T, jax.random.key(0))
+        >>> len(found), float(found.values[0])
+        (5, 4.0)
     """
     (graph, tie), random = _checked(weights), host_generator(key)
     if sweeps is not None:

@@ -188,8 +188,9 @@ def sparse_recovery(
         max_starts: The budget.
         mesh: Devices to split each round of starts over.
 
-    >>> sparse_recovery([[1.0]], [0.3], 0.5, 1.0, jax.random.key(0)).points.tolist()
-    [[0.0]]
+    Examples:
+        >>> sparse_recovery([[1.0]], [0.3], 0.5, 1.0, jax.random.key(0)).points.tolist()
+        [[0.0]]
     """
     matrix, target = (finite_array(*named, MAX_ENTRIES).astype(float) for named in ((A, "A", 2), (y, "y", 1)))
     if len(target) != len(matrix):

@@ -29,8 +29,8 @@ class Multipliers(NamedTuple):
 class Constraints:
     """`equal(z, *args) = 0` and `at_most(z, *args) <= 0`. Each returns any pytree, and either may be None.
 
-    Pass it to `solve` as `constraints=`. In your own optax loop, the parameters are `(z, rules.init(z))`, the
-    gradient is `rules.operator(F)`, and the method's domain is `rules.domain()`.
+    Pass it to a solve or a search as `constraints=`. In your own optax loop, the parameters are
+    `(z, rules.init(z))`, the gradient is `rules.operator(F)`, and the method's domain is `rules.domain()`.
 
     Attributes:
         equal: h, which must be differentiable.
@@ -38,11 +38,12 @@ class Constraints:
         stiffness: The weight c of the augmented Lagrangian's term `c |violation|^2 / 2`. It moves no solution,
             and steadies a fixed-step method on a non-convex problem. The default solver needs none.
 
-    >>> from mso_jax import solve
-    >>> rules = Constraints(equal=lambda x: x.sum() - 1)
-    >>> solution = solve(lambda x: 2 * x, [3.0, 0.0], constraints=rules)
-    >>> solution.value.tolist(), float(solution.multipliers.equal)
-    ([0.5, 0.5], -1.0)
+    Examples:
+        >>> from mso_jax import solve
+        >>> rules = Constraints(equal=lambda x: x.sum() - 1)
+        >>> solution = solve(lambda x: 2 * x, [3.0, 0.0], constraints=rules)
+        >>> solution.value.tolist(), float(solution.multipliers.equal)
+        ([0.5, 0.5], -1.0)
     """
 
     equal: Callable[..., Tree] | None = None
@@ -92,6 +93,11 @@ class Constraints:
             return jax.tree.map(jnp.add, field, *pull_back(weights)), jax.tree.map(jnp.negative, values)
 
         return lagrangian
+
+
+def check_constraints(constraints: Any) -> None:
+    if constraints is not None and not isinstance(constraints, Constraints):
+        raise TypeError(f"constraints must be a Constraints(equal=, at_most=), got {type(constraints).__name__}")
 
 
 def excess(values: Multipliers) -> Multipliers:

@@ -35,8 +35,9 @@ class _Weighted(Penalty):
 class L1(_Weighted):
     """`sum(weight * abs(x))`, which makes entries exactly zero. The weight broadcasts against x.
 
-    >>> L1(0.5).prox(jnp.array([2.0, -0.25]), 1.0).tolist()
-    [1.5, 0.0]
+    Examples:
+        >>> L1(0.5).prox(jnp.array([2.0, -0.25]), 1.0).tolist()
+        [1.5, 0.0]
     """
 
     separable = True

@@ -33,12 +33,18 @@ def jitted_for(function: Callable[..., Any], args: Any, static: tuple[int, ...],
     return _jitted(function, static, tuple(options.items()), (forms, cpu.tricks()))
 
 
-def tuned_jit(function: Callable[..., Any], static_argnums: int | tuple[int, ...] = ()) -> Callable[..., Any]:
-    """`jax.jit`. Use it for whatever takes a user's function or method, of which there is no end."""
+def tuned_jit(
+    function: Callable[..., Any], static_argnums: int | tuple[int, ...] = (), *, heavy: bool = False
+) -> Callable[..., Any]:
+    """`jax.jit`. Use it for whatever takes a user's function or method, of which there is no end.
+
+    `heavy` marks a network or a whole solve, whose speed matters more than the time that it takes to compile.
+    """
     static = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return jitted_for(function, args, static, cpu.compiler_options() if is_eager() else {})(*args)
+        options = cpu.compiler_options(arrays=None if heavy else len(jax.tree.leaves(args))) if is_eager() else {}
+        return jitted_for(function, args, static, options)(*args)
 
     return call

@@ -119,7 +119,7 @@ def _run_on_mesh(plan: Plan, mesh: Mesh, program: LaneProgram, items: Tree, only
     return _from_devices(progress.results, rows.count_rows(items), mesh)
 
 
-@functools.partial(tuned_jit, static_argnums=(4, 5))
+@functools.partial(tuned_jit, static_argnums=(4, 5), heavy=True)
 def _advance_on_devices(program: Tree, work: Tree, progress: Progress, rounds: Any, plan: Plan, mesh: Mesh) -> Progress:
     """`progress` has a leading axis of devices."""
 

@@ -15,7 +15,11 @@ from mso_jax.search.space import Space
 
 _NEARER = 0.7  # in squared distance
 _PULL_LIMIT = 0.05  # of weight x half the domain's side
-_NEARBY_SHARE, _NEARBY = 0.25, (0.003, 0.1)  # of starts, and their distances from a solution over the extent
+# Most starts lie within a quarter of the extent of a solution: from farther off, the nearest one is hard to tell, and
+# its pull is mostly noise. A few lie close, for solutions with small basins, and a few anywhere.
+_AROUND, _CLOSE = 0.25, 0.02  # of the extent
+_CLOSE_SHARE, _UNIFORM_SHARE = 0.05, 0.05
+_WRONG_BASIN = 0.1  # of the extent: farther than this, the pull fades too
 _SMOOTHING = 1e-3  # of the extent: nearer than this, the pull fades
 _FADE = 1 / 3  # the share of training over which the first weight fades
 
@@ -112,14 +116,13 @@ class Match(Lesson):
     """
 
     def starts(self, space: Space, key: jax.Array, tasks: Tree, shape: tuple[int, int]) -> jax.Array:
-        """Some lie near a solution, so that those which few uniform starts reach are learned too."""
-        solutions, cube = tasks["solutions"], jax.random.uniform(key, (*shape, space.size + 3), jnp.float32)
-        nearby, choice, spread, u = cube[..., :1], cube[..., 1], cube[..., 2:3], cube[..., 3:]
+        solutions, cube = tasks["solutions"], jax.random.uniform(key, (*shape, space.size + 2), jnp.float32)
+        kind, choice, u = cube[..., :1], cube[..., 1], cube[..., 2:]
         counts = jnp.isfinite(solutions[..., :1]).sum(axis=1, dtype=jnp.float32)
         chosen = jnp.take_along_axis(solutions, (choice * counts).astype(jnp.int32)[..., None], axis=1)
-        offsets = _NEARBY[0] * (_NEARBY[1] / _NEARBY[0]) ** spread * (2 * u - 1) * space.extent[None, None]
+        offsets = jnp.where(kind < _CLOSE_SHARE, _CLOSE, _AROUND) * (2 * u - 1) * space.extent[None, None]
         uniform, near = jax.vmap(jax.vmap(space.from_unit))(u), jax.vmap(jax.vmap(space.project))(chosen + offsets)
-        return jnp.where(nearby < _NEARBY_SHARE, near, uniform)
+        return jnp.where(kind < 1 - _UNIFORM_SHARE, near, uniform)
 
     def teach(
         self, space: Space, x: jax.Array, output: jax.Array, task: Tree, first: bool, done: jax.Array
@@ -127,6 +130,6 @@ class Match(Lesson):
         extent = space.extent[None]
         offsets = space.offset(task["solutions"][None], x[:, None])
         nearest = jnp.nanargmin(jnp.sum((offsets / extent[None]) ** 2, axis=-1), axis=1)
-        miss = (output - x - jnp.take_along_axis(offsets, nearest[:, None, None], axis=1)[:, 0]) / extent
+        miss = space.offset(output, task["solutions"][nearest]) / extent
         distance = jnp.linalg.norm(miss, axis=-1)
-        return distance, miss / (jnp.hypot(distance, _SMOOTHING)[:, None] * extent)
+        return distance, miss / ((jnp.hypot(distance, _SMOOTHING) * (1 + distance / _WRONG_BASIN))[:, None] * extent)

@@ -93,6 +93,25 @@ def _point_inputs(family: Family, x: jax.Array) -> jax.Array:
     return jnp.hstack([shares[:, ~is_angle] / _UNIFORM_SPREAD, 2**0.5 * jnp.cos(angles), 2**0.5 * jnp.sin(angles)])
 
 
+def _step(family: Family, x: jax.Array, output: jax.Array) -> jax.Array:
+    """An angle takes two outputs, which are added to its point on the circle.
+
+    Large ones then name an angle outright. As a step, that angle would have a seam, which a network learns slowly.
+    """
+    space, is_angle = family.space, family.space.periodic
+    step = _STEP_SCALE * space.extent[None] * output[:, : space.size]
+    if not is_angle.any():
+        return step
+    angles = 2 * np.pi * ((x - space.center[None]) / space.extent[None])[:, is_angle]
+    (cos, sin), across, up = (
+        (jnp.cos(angles), jnp.sin(angles)),
+        output[:, np.flatnonzero(is_angle)],
+        output[:, space.size :],
+    )
+    turn = jnp.arctan2(up * cos - across * sin, 1 + across * cos + up * sin)
+    return step.at[:, is_angle].set(turn * space.extent[None, is_angle] / (2 * np.pi))
+
+
 class Code(NamedTuple):
     """All that the network keeps of a task. It is computed once, however many points and steps follow."""
 
@@ -126,7 +145,7 @@ class ProxNetwork(nnx.Module):
             inputs = jnp.concatenate([inputs, features], axis=-1)
         output = self.body(inputs.astype(jnp.float32), code.task, bfloat16)
         if frame is None:
-            return x + (_STEP_SCALE * family.space.extent[None] * output).astype(x.dtype)
+            return x + _step(family, x, output).astype(x.dtype)
         return x + jnp.sum(frame * output[:, None], axis=-1).astype(x.dtype)
 
 
@@ -223,5 +242,5 @@ def architecture_for(family: Family, observed: Tree, width: int, blocks: int) ->
     if summary.ndim != 1 or features.ndim != 1:
         raise ValueError(f"encoder and probe must give vectors, got shapes {summary.shape} and {features.shape}")
     shapes = tuple(jnp.shape(leaf) for leaf in jax.tree.leaves(observed))
-    output_size = family.space.size if frame is None else frame.shape[-1]
+    output_size = family.space.size + int(family.space.periodic.sum()) if frame is None else frame.shape[-1]
     return Architecture(width, blocks, shapes, summary.size, features.size, output_size)

@@ -49,7 +49,7 @@ def _rollout(model: Model, x0: Tree, task: Tree, share: Any, job: Rollout) -> Tr
     return space.unflatten(in_turns_under_vmap(from_starts, max(len(flat), 1) * row_bytes)((model, task), flat))
 
 
-_in_one_call, _on_threads = tuned_jit(_rollout, static_argnums=4), threaded(_rollout)
+_in_one_call, _on_threads = tuned_jit(_rollout, static_argnums=4, heavy=True), threaded(_rollout)
 
 
 @jax.jit(static_argnums=1)

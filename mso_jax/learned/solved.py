@@ -15,8 +15,8 @@ from mso_jax.learned.family import Family
 from mso_jax.learned.network import Model
 from mso_jax.learned.polishing import search_of
 from mso_jax.learned.rollout import Rollout, roll_out
+from mso_jax.search.found import Ending
 
-MOST_SOLUTIONS = 64  # of one task
 _MOST_EVALS = 200_000  # for one task
 _REACHED = 0.02  # of the domain's extent
 _STARTS_PER_SOLUTION, _LEAST_STARTS = 8, 64
@@ -28,13 +28,16 @@ class Solved(NamedTuple):
     observed: Tree
     solutions: np.ndarray  # flat, with NaN in spare rows
     evals: np.ndarray
+    overflows: np.ndarray  # whether it has more solutions than rows
+    has_continuum: np.ndarray
 
     @classmethod
-    def of(cls, family: Family, tasks: Tree, observed: Tree, key: jax.Array) -> "Solved":
-        limits = {"size": MOST_SOLUTIONS, "max_evals": _MOST_EVALS, "progress": False}
+    def of(cls, family: Family, tasks: Tree, observed: Tree, key: jax.Array, size: int) -> "Solved":
+        limits = {"size": size, "max_evals": _MOST_EVALS, "progress": False}
         found = jax.device_get(search_of(family)(key, (tasks,), args_axes=0, **limits))
         solutions = np.asarray(family.space.flatten(found.points), "f4")
-        return cls(jax.device_get(observed), solutions, found.evals)
+        has_continuum = found.isolated.sum(axis=1) < found.count
+        return cls(jax.device_get(observed), solutions, found.evals, found.effort.ending == Ending.FULL, has_continuum)
 
     @property
     def counts(self) -> np.ndarray:
@@ -92,4 +95,4 @@ def _nearest_ends(model: Model, observed: Tree, solutions: jax.Array, key: jax.A
     return jax.lax.map(one, (observed, solutions, jax.random.split(key, len(solutions))))
 
 
-_gaps = tuned_jit(_nearest_ends, static_argnums=4)
+_gaps = tuned_jit(_nearest_ends, static_argnums=4, heavy=True)

@@ -18,7 +18,7 @@ from mso_jax._core import trees
 from mso_jax._core.checks import check_between
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
-from mso_jax.learned.checkpoint import Checkpoint
+from mso_jax.learned.checkpoint import Checkpoint, recorded_settings
 from mso_jax.learned.family import Family
 from mso_jax.learned.lessons import Lesson
 from mso_jax.learned.network import Model, NetworkFactory, Standardise, architecture_for, build
@@ -55,23 +55,30 @@ class Options:
     blocks: int = 4
     network: NetworkFactory | None = None
     batch_tasks: int = 64
-    batch_points: int = 8
+    batch_points: int | None = None
     rollout_steps: int = 4
-    learning_rate: float = 0.02
+    learning_rate: float | None = None
     stiff_start: bool = False
     mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
         for name in ("steps", "width", "blocks", "batch_tasks", "batch_points", "rollout_steps"):
             count = getattr(self, name)
-            if not (isinstance(count, int) and count >= 1) and (name, count) not in (("steps", None), ("width", None)):
+            if not (isinstance(count, int) and count >= 1) and (count, getattr(Options, name)) != (None, None):
                 raise ValueError(f"{name} must be a positive integer, got {count!r}")
-        check_between("learning_rate", self.learning_rate, low=0)
+        if self.learning_rate is not None:
+            check_between("learning_rate", self.learning_rate, low=0)
         if self.network is not None and (not callable(self.network) or isinstance(self.network, nnx.Module)):
             raise TypeError("network must be a class or function that builds a Flax module from three sizes and rngs")
         if self.mesh is not None and self.batch_tasks % self.mesh.size:
             devices = self.mesh.size
             raise ValueError(f"batch_tasks must be a multiple of the mesh's {devices} devices, got {self.batch_tasks}")
+
+    def recipe(self, steps: int, batch_points: int, learning_rate: float) -> Recipe:
+        """The arguments are a way of training's own defaults. A resumed run keeps its number of steps."""
+        steps = self.steps or recorded_settings(self.checkpoint).get("steps", steps)
+        batch = self.batch_tasks, self.batch_points or batch_points
+        return Recipe(steps, *batch, self.rollout_steps, self.learning_rate or learning_rate)
 
 
 class Plan(NamedTuple):
@@ -79,7 +86,7 @@ class Plan(NamedTuple):
 
     lesson_for: Callable[[Tree], Lesson]  # from the form of a task
     source: TaskSource
-    steps: int
+    recipe: Recipe
     weight: float | None
     settings: dict[str, Any]  # that a checkpoint must share to be resumed
 
@@ -109,10 +116,7 @@ class Trainer:
 
     def fit(self, plan: Plan, unseen: Solved | None = None) -> ProxOperator:
         """Trains by the plan, and scores the operator on any unseen tasks."""
-        family, options = self.family, self.options
-        recipe = Recipe(
-            plan.steps, options.batch_tasks, options.batch_points, options.rollout_steps, options.learning_rate
-        )
+        family, options, recipe = self.family, self.options, plan.recipe
         signature = Signature.of(family, self.examples)
         untrained = ProxOperator(family, self._architecture, plan.weight, None, None, options.network, signature)
         run = Checkpoint(

@@ -23,14 +23,20 @@ from mso_jax.learned.trainer import Options, Plan, Trainer
 
 _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many times over, were f linear
 _FIRST_WEIGHT_OVER_SLOPE = 30
-_DESCENT_STEPS, _MATCH_STEPS = 10_000, (4000, 30_000)  # by default; matching takes more for more variables
+_DESCENDING: dict[str, Any] = {"steps": 10_000, "batch_points": 8, "learning_rate": 0.02}
+_MATCHING: dict[str, Any] = {"batch_points": 4, "learning_rate": 0.04}
+_MATCHING_STEPS = 4000, 30_000  # more for more variables
 _SEARCHED_AT_ONCE = 128  # tasks
-_LEAST_SOLVED, _MOST_SOLVED = 1024, 32_768  # tasks
-_USES_OF_A_TASK = 32  # on average; fewer would spend more on solving than it gains
+_LIST_SIZES = 16, 48, 128  # solutions of a task; a longer list is slower to fill
+_MOST_SEARCHED_VARIABLES = 24  # in more, a task's few starts miss too many solutions
+_RARE = 0.1  # of tasks: this many may have a continuum, too many solutions or none
+_LEAST_SOLVED, _MOST_SOLVED = 512, 16_384  # tasks
+_USES_OF_A_TASK = 64  # on average; fewer would spend more on solving than it gains
 _SOLVING_WORK = 4e6  # elementwise operations for each step of training, which is about half its time
 _SEARCH_OVERHEAD = 300  # elementwise operations for each evaluation
 _SOLVED_LOSS = {"solved": True}  # as a checkpoint records it
 
+Loss = Literal["solved", "proximal"]
 MakeLoss = Callable[[Callable[[], float]], PointLoss]
 """Builds a loss, given a function that measures the objective's typical slope."""
 
@@ -40,7 +46,7 @@ def train_prox(
     key: jax.Array,
     proximal_weight: float | None = None,
     *,
-    loss: Literal["solved", "proximal"] | None = None,
+    loss: Loss | None = None,
     steps: int | None = None,
     tasks: Any = None,
     checkpoint: PathLike | None = None,
@@ -49,9 +55,9 @@ def train_prox(
     blocks: int = Options.blocks,
     network: NetworkFactory | None = None,
     batch_tasks: int = Options.batch_tasks,
-    batch_points: int = Options.batch_points,
+    batch_points: int | None = None,
     rollout_steps: int = Options.rollout_steps,
-    learning_rate: float = Options.learning_rate,
+    learning_rate: float | None = None,
     stiff_start: bool = True,
     mesh: Mesh | None = None,
 ) -> ProxOperator:
@@ -66,7 +72,8 @@ def train_prox(
             take shorter steps and keep more local minima. None is the family's own, or else follows the scale of
             the objective's gradient.
         loss: "proximal" descends on that sum (Li et al., ICLR 2023). "solved" solves some tasks by search, and learns
-            to send each start to the solution nearest to it. None is "solved" for a game, and otherwise "proximal".
+            to send each start to the solution nearest to it. None is "solved" where a trial search finds a few
+            isolated solutions a task and nothing is hidden from the network, and otherwise "proximal".
         steps: Optimiser steps. None is 10,000, or for "solved" 4,000 to 30,000, growing with the number of variables.
         tasks: A data set to use in place of the family's sampler: an array, tuple or dict stacked along a
             leading axis, or a list or any other object with `len` and indexing, read 1 GiB at a time.
@@ -78,9 +85,9 @@ def train_prox(
         network: Replaces it. `network(point_size, task_size, step_size, rngs)` builds a Flax NNX module that
             maps one standardised point and task, both vectors, to a step.
         batch_tasks: Tasks in a step.
-        batch_points: Starts for each task.
+        batch_points: Starts for each task. None is 8, or 4 for "solved".
         rollout_steps: The loss is summed along this many steps of the operator's own rollout.
-        learning_rate: Muon's peak rate, which falls linearly to zero.
+        learning_rate: Muon's peak rate, which falls linearly to zero. None is 0.02, or 0.04 for "solved".
         stiff_start: Whether to keep basins apart: training begins with a large proximal weight, and brings
             back starts that stray into another basin.
         mesh: Devices to split each batch over; their number must divide `batch_tasks`.
@@ -101,10 +108,11 @@ def train_prox(
         return ProximalLoss(_WEIGHT_OVER_SLOPE * slope() if weight is None else float(weight))
 
     trainer = Trainer(family, key, options)
-    if (loss or _implied_loss(family, weight, checkpoint)) == "proximal":
+    loss = loss or _implied_loss(family, weight, checkpoint)
+    trial = None if loss == "proximal" else _trial(trainer)
+    if trial is None or (loss is None and not _has_few_solutions(trial)):
         return trainer.fit(_descending(trainer, proximal_loss))
-    unseen = _solve(trainer, 0)
-    return trainer.fit(_matching(trainer, unseen), unseen if tasks is None else None)
+    return trainer.fit(_matching(trainer, trial), trial if tasks is None else None)
 
 
 def train_gol(
@@ -129,16 +137,17 @@ def train(family: Family, key: jax.Array, make_loss: MakeLoss, **options: Any) -
     return trainer.fit(_descending(trainer, make_loss))
 
 
-def _implied_loss(family: Family, weight: float | None, checkpoint: PathLike | None) -> str:
+def _implied_loss(family: Family, weight: float | None, checkpoint: PathLike | None) -> Loss | None:
+    """The loss, where it follows without a trial search."""
     if weight is not None:
         return "proximal"
     if recorded := recorded_settings(checkpoint):
         return "solved" if recorded["loss"] == _SOLVED_LOSS else "proximal"
-    return "solved" if family.is_game else "proximal"
-
-
-def _steps(options: Options, default: int) -> int:
-    return options.steps or recorded_settings(options.checkpoint).get("steps", default)
+    if family.is_game:
+        return "solved"
+    # These mark hidden or very large tasks, or solutions with equivalents that a list leaves out.
+    is_special = any(part is not None for part in (family.observe, family.encoder, family.augment, family.embed))
+    return "proximal" if is_special or family.space.size > _MOST_SEARCHED_VARIABLES else None
 
 
 def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
@@ -146,27 +155,39 @@ def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
     loss: Any = make_loss(slope)
     first_weight = max(loss.weight, _FIRST_WEIGHT_OVER_SLOPE * slope()) if trainer.options.stiff_start else loss.weight
     lesson_for = functools.partial(Descend.on, loss, first_weight, trainer.family)
-    steps = _steps(trainer.options, _DESCENT_STEPS)
     settings = {"loss": dataclasses.asdict(loss), "first_weight": first_weight}
-    return Plan(lesson_for, trainer.source, steps, loss.weight, settings)
+    return Plan(lesson_for, trainer.source, trainer.options.recipe(**_DESCENDING), loss.weight, settings)
 
 
-def _solve(trainer: Trainer, batch: int) -> Solved:
+def _solve(trainer: Trainer, batch: int, size: int) -> Solved:
     task_key, search_key = jax.random.split(jax.random.fold_in(trainer.lesson_key, batch))
-    return Solved.of(trainer.family, *trainer.draw(task_key, _SEARCHED_AT_ONCE), search_key)
+    return Solved.of(trainer.family, *trainer.draw(task_key, _SEARCHED_AT_ONCE), search_key, size)
+
+
+def _trial(trainer: Trainer) -> Solved:
+    """Some tasks, solved with the shortest list that holds their isolated solutions."""
+    for size in _LIST_SIZES:
+        trial = _solve(trainer, 0, size)
+        if np.mean(trial.overflows & ~trial.has_continuum) <= _RARE / 4:
+            break
+    return trial
+
+
+def _has_few_solutions(trial: Solved) -> bool:
+    return bool(np.mean(trial.overflows | trial.has_continuum | (trial.counts == 0)) <= _RARE)
 
 
 def _matching(trainer: Trainer, trial: Solved) -> Plan:
     """Solves as many tasks as training can use, or fewer if they are costly. The trial's stay unseen."""
-    family, options = trainer.family, trainer.options
+    family, options, size = trainer.family, trainer.options, trial.solutions.shape[1]
     if not trial.counts.any():
         raise ValueError(f"the search found no solution of any of {len(trial.counts)} tasks, so nothing can be learned")
-    steps = _steps(options, int(np.clip(1000 * family.space.size**2, *_MATCH_STEPS)))
+    recipe = options.recipe(int(np.clip(1000 * family.space.size**2, *_MATCHING_STEPS)), **_MATCHING)
     work = trial.evals.mean(dtype=float) * (cost_of(family, trainer.examples) + _SEARCH_OVERHEAD)
-    wanted = min(steps * options.batch_tasks / _USES_OF_A_TASK, steps * _SOLVING_WORK / work)
+    wanted = recipe.steps * min(recipe.batch_tasks / _USES_OF_A_TASK, _SOLVING_WORK / work)
     count = 2 ** round(np.log2(np.clip(wanted, _LEAST_SOLVED, _MOST_SOLVED)))
     numbers = progress_bar(options.progress, range(1, 1 + count // _SEARCHED_AT_ONCE), "solving", unit="batch")
-    solved = jax.tree.map(lambda *parts: np.concatenate(parts), *(_solve(trainer, number) for number in numbers))
+    solved = jax.tree.map(lambda *parts: np.concatenate(parts), *(_solve(trainer, number, size) for number in numbers))
     known = dataclasses.replace(family, observe=lambda row: row["observed"], augment=None)
     source = TaskSource(known, solved.as_data_set(), options.batch_tasks, options.progress)
-    return Plan(lambda _: Match(), source, steps, None, {"loss": _SOLVED_LOSS, "first_weight": None})
+    return Plan(lambda _: Match(), source, recipe, None, {"loss": _SOLVED_LOSS, "first_weight": None})

@@ -117,7 +117,7 @@ def _gradient(recipe: Recipe, mesh: Mesh | None, shared: tuple[Lesson, jax.Array
     return local(shared, rows) if mesh is None else on_devices(local, mesh, shared, rows, PartitionSpec())
 
 
-@functools.partial(tuned_jit, static_argnums=(0, 1))
+@functools.partial(tuned_jit, static_argnums=(0, 1), heavy=True)
 def train_until(
     recipe: Recipe, mesh: Mesh | None, progress: Progress, course: Course, pool: Tree, key: jax.Array, stop: Any
 ) -> Progress:

@@ -17,8 +17,9 @@ def n_step_bound(step_sizes: Sequence[float], lipschitz: float = 1.0) -> float:
     Raises:
         ValueError: If no bound is known: a step is not in (0, 1/L), or three or more sum to over 1/L.
 
-    >>> round(n_step_bound([0.5, 0.5]), 4)
-    -0.5556
+    Examples:
+        >>> round(n_step_bound([0.5, 0.5]), 4)
+        -0.5556
     """
     check_between("lipschitz", lipschitz, low=0)
     steps = np.asarray(step_sizes, float) * lipschitz
@@ -39,8 +40,9 @@ def n_step_sizes(rho: float, lipschitz: float = 1.0) -> tuple[float, ...]:
     Raises:
         ValueError: If none do, which is so from `rho L = -(1 - 1/e)` down.
 
-    >>> n_step_sizes(-0.577)
-    (0.52212, 0.644793)
+    Examples:
+        >>> n_step_sizes(-0.577)
+        (0.52212, 0.644793)
     """
     check_between("rho", rho)
     check_between("lipschitz", lipschitz, low=0)

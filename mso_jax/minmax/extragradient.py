@@ -49,13 +49,14 @@ def extragradient(
         domain: The feasible set that P projects onto.
         penalty: A non-smooth term, such as `L1(weight)`. P is then its proximal step.
 
-    >>> import jax.numpy as jnp
-    >>> tx, z = extragradient(0.5), jnp.array([1.0, 1.0])
-    >>> state = tx.init(z)
-    >>> for _ in range(2):
-    ...     updates, state = tx.update(jnp.array([z[1], -z[0]]), state, z)
-    ...     z = optax.apply_updates(z, updates)
-    >>> z.tolist()
-    [0.25, 1.25]
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx, z = extragradient(0.5), jnp.array([1.0, 1.0])
+        >>> state = tx.init(z)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(jnp.array([z[1], -z[0]]), state, z)
+        ...     z = optax.apply_updates(z, updates)
+        >>> z.tolist()
+        [0.25, 1.25]
     """
     return eg_plus(step_size, step_size, domain=domain, penalty=penalty)

@@ -190,12 +190,13 @@ def iterate(opt_state: Any, params: Tree) -> Tree:
     Works inside any chain or wrapper, and on the state of an `nnx.Optimizer`. For a transformation
     with no trial points it returns `params`.
 
-    >>> from mso_jax import extragradient
-    >>> tx, params = extragradient(0.5), jnp.array(1.0)
-    >>> updates, state = tx.update(params, tx.init(params), params)
-    >>> trial = optax.apply_updates(params, updates)
-    >>> float(trial), float(iterate(state, trial))
-    (0.5, 1.0)
+    Examples:
+        >>> from mso_jax import extragradient
+        >>> tx, params = extragradient(0.5), jnp.array(1.0)
+        >>> updates, state = tx.update(params, tx.init(params), params)
+        >>> trial = optax.apply_updates(params, updates)
+        >>> float(trial), float(iterate(state, trial))
+        (0.5, 1.0)
     """
     leaves, structure = jax.tree.flatten(params)
     for state in _method_states(opt_state):

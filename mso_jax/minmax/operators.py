@@ -35,9 +35,10 @@ def saddle_operator(f: Callable[..., Any]) -> Operator:
 
     x and y are any pytrees. An array of length 2 also serves as the pair, and gives an array back.
 
-    >>> F = saddle_operator(lambda x, y: x * y)
-    >>> [float(part) for part in F((1.0, 2.0))]
-    [2.0, -1.0]
+    Examples:
+        >>> F = saddle_operator(lambda x, y: x * y)
+        >>> [float(part) for part in F((1.0, 2.0))]
+        [2.0, -1.0]
     """
     gradient = jax.grad(scalar_valued(f, "f"), argnums=(0, 1))
 
@@ -51,9 +52,10 @@ def saddle_operator(f: Callable[..., Any]) -> Operator:
 def game_operator(losses: Sequence[Callable[..., Any]]) -> Operator:
     """The operator of a game in which player i minimises `losses[i](z_1, ..., z_n, *args)` over `z_i`.
 
-    >>> F = game_operator([lambda x, y: x * y, lambda x, y: (y - x) ** 2])
-    >>> [float(part) for part in F((1.0, 2.0))]
-    [2.0, 2.0]
+    Examples:
+        >>> F = game_operator([lambda x, y: x * y, lambda x, y: (y - x) ** 2])
+        >>> [float(part) for part in F((1.0, 2.0))]
+        [2.0, 2.0]
     """
     if callable(losses) or not len(losses):
         raise ValueError("losses must be a list with one function for each player")
@@ -78,10 +80,11 @@ def ascend(mask: Any) -> optax.GradientTransformation:
         mask: True on the maximiser. A tree like the parameters, or a prefix of one, for which plain dicts
             stand in for any container; a function from the parameters to such a tree; or an NNX filter.
 
-    >>> tx = ascend({"x": False, "y": True})
-    >>> flipped, _ = tx.update({"x": 1.0, "y": 2.0}, tx.init(None))
-    >>> float(flipped["x"]), float(flipped["y"])
-    (1.0, -2.0)
+    Examples:
+        >>> tx = ascend({"x": False, "y": True})
+        >>> flipped, _ = tx.update({"x": 1.0, "y": 2.0}, tx.init(None))
+        >>> float(flipped["x"]), float(flipped["y"])
+        (1.0, -2.0)
     """
     # A tree of modules is callable too, so look at the leaves.
     is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask))) and not is_filter(mask)

@@ -27,6 +27,7 @@ class Catalogue:
         self.lowest, self.lowest_point = np.inf, bench.space.center  # that any run has reached
         self.known = self._doubtful(Outcome.of_none(np.zeros((0, bench.space.size), bench.space.dtype)))
         self._false_levels = self.known  # where points that seemed at rest turned out to lie on a slope
+        self._stalled = self.known  # runs that came only near a zero
         self.unresolved = 0  # starts that may have been on their way to another solution
 
     def listed(self) -> Entries:
@@ -49,6 +50,8 @@ class Catalogue:
             if not falling:
                 break
         self._scrutinise(pending, allowance)
+        self.unresolved += int(self._unknown(self._stalled, spread_too=True).sum())
+        self._stalled = self._stalled.take(slice(0))
         return _differs(before, self.listed())
 
     def _note_lowest(self, points: np.ndarray, values: np.ndarray) -> None:
@@ -100,7 +103,7 @@ class Catalogue:
             self._admit(chosen.take(regular)._replace(reach=reach, kinds=np.full(len(reach), Kind.ISOLATED)))
             # A descent can be finished, but a run that only came near a zero has done all it can.
             stalled = ~verdict.polished & ~verdict.refuted & (not bench.method.minimises)
-            self.unresolved += int(stalled.sum())
+            self._stalled = self._stalled.plus(chosen.take(stalled))
             open_ = ~regular & ~verdict.refuted & ~stalled
             doubtful = doubtful.plus(chosen._replace(hits=np.bincount(cell, found.hits)[: len(first)]).take(open_))
             scales.append(verdict.scale[open_])

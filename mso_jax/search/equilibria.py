@@ -11,10 +11,12 @@ from mso_jax._core import trees
 from mso_jax._core.functions import full_precision
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
+from mso_jax.domains.constraints import Constraints
 from mso_jax.minmax.operators import Operator
 from mso_jax.search.found import Equilibria
+from mso_jax.search.local.lifted import LiftedNewton
 from mso_jax.search.local.newton import Newton
-from mso_jax.search.searching import Details, Request, bind, check_dense, search
+from mso_jax.search.searching import Details, Request, bind, bind_constraints, check_dense, search
 from mso_jax.search.space import Space
 
 
@@ -24,6 +26,7 @@ def find_equilibria(
     key: jax.Array,
     args: tuple[Any, ...] = (),
     *,
+    constraints: Constraints | None = None,
     max_evals: float | None = None,
     size: int | None = None,
     args_axes: Any = None,
@@ -40,12 +43,19 @@ def find_equilibria(
     the entries of a tuple or dict, or of an array's first axis.
 
     F is a differentiable operator of at most 1,000 variables; see `game_operator` and `saddle_operator`. Its Jacobian
-    counts as one evaluation for each variable. The other arguments are those of `find_minima`.
+    counts as one evaluation for each variable. The players share any `constraints`, and their multipliers, which gives
+    the variational equilibria. The other arguments are those of `find_minima`.
     """
-    request = Request(domain, key, args, max_evals, size, args_axes, starts, explore, time_limit, progress, mesh)
+    request = Request(
+        domain, key, args, max_evals, size, args_axes, starts, explore, time_limit, progress, mesh, constraints
+    )
     space, function, own_args = bind(request, F, "F")
     check_dense(space)
-    return Equilibria(**search(Newton(function, space), own_args, request, _describe).fields(space))
+    if (limits := bind_constraints(request)) is None:
+        listing = search(Newton(function, space), own_args, request, _describe)
+    else:
+        listing = search(LiftedNewton(function, space, constraints=limits), own_args, request, _describe_constrained)
+    return Equilibria(**listing.fields(space))
 
 
 def _player_positions(space: Space) -> list[np.ndarray]:
@@ -94,3 +104,8 @@ def _describe(method: Newton, z: jax.Array) -> Details:
     error = 4 * trees.largest(tangent) + rounding + 64 * trees.epsilon(z) * space.span(z) / method.task.weights
     at_bound = jnp.any(jnp.abs(field - tangent) > error)
     return {"residuals": trees.norm(tangent), "is_nash": ~jnp.concatenate(gains).any(), "at_bound": at_bound}
+
+
+def _describe_constrained(method: LiftedNewton, z: jax.Array) -> Details:
+    details = _describe(method.held_at(z), z) | method.limits.details(z, method.multipliers(z))
+    return details | {"at_bound": details["at_bound"] | method.limits.are_touched(z)}

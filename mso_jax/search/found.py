@@ -61,12 +61,16 @@ class Found:
         isolated: False for points that stand for a continuum of solutions.
         shares: The share of starts that reached each.
         effort: Holds `starts`, `evals`, and the `ending` that `message` explains.
+        multipliers: With `constraints=`, those of each minimum or equilibrium, as `.equal` and `.at_most`.
+        violation: With `constraints=`, the most by which each point breaks one, which is rounding error.
     """
 
     points: Tree
     isolated: Any
     shares: Any
     effort: Effort
+    multipliers: Any = None
+    violation: Any = None
 
     @property
     def count(self) -> Any:

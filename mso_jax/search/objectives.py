@@ -48,11 +48,12 @@ def least_squares(r: Callable[..., Any]) -> Callable[..., jax.Array]:
     It is an ordinary function, but `find_minima` sees the residuals in it and takes damped Gauss-Newton steps
     (Levenberg-Marquardt) that measure each variable by its own size.
 
-    >>> from mso_jax import Box, find_minima
-    >>> t = jnp.arange(5.0)
-    >>> fit = least_squares(lambda b: b[0] * jnp.exp(-b[1] * t) - 200 * jnp.exp(-0.03 * t))
-    >>> [round(float(b), 2) for b in find_minima(fit, Box([0, 0], [1e4, 10]), jax.random.key(0)).points[0]]
-    [200.0, 0.03]
+    Examples:
+        >>> from mso_jax import Box, find_minima
+        >>> t = jnp.arange(5.0)
+        >>> fit = least_squares(lambda b: b[0] * jnp.exp(-b[1] * t) - 200 * jnp.exp(-0.03 * t))
+        >>> [round(float(b), 2) for b in find_minima(fit, Box([0, 0], [1e4, 10]), jax.random.key(0)).points[0]]
+        [200.0, 0.03]
     """
     return SumOfSquares(_checked(r, "r"))
 

@@ -14,12 +14,14 @@ from mso_jax._core import trees
 from mso_jax._core.functions import BoundFunction, OwnArgs
 from mso_jax._core.trees import Tree
 from mso_jax.domains import Domains
+from mso_jax.domains.constraints import Constraints, check_constraints
 from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.engine.cpu.lapack import with_inline_lapack
 from mso_jax.search import tasks
 from mso_jax.search.driver import Budget, drive
 from mso_jax.search.entries import Chart, Embedding, Entries, Kind, is_spread
 from mso_jax.search.found import Effort, Ending
+from mso_jax.search.limits import Limits
 from mso_jax.search.local.base import LocalMethod, Task
 from mso_jax.search.local.descent import Descent
 from mso_jax.search.rugged import RuggedSurvey
@@ -52,9 +54,11 @@ class Request:
     time_limit: float | None = None
     progress: bool | None = None
     mesh: Mesh | None = None
+    constraints: Constraints | None = None
     embed: Embedding | None = None
 
     def __post_init__(self) -> None:
+        check_constraints(self.constraints)
         if self.size is None and (self.args_axes is not None or not is_eager()):
             raise ValueError("with args_axes, or under jit or vmap, give size=: the most solutions to list for a task")
         if self.size is not None and (not isinstance(self.size, numbers.Integral) or self.size < 1):
@@ -118,6 +122,17 @@ def bind(request: Request, function: Any, name: str) -> tuple[Space, BoundFuncti
         raise ValueError(f"size = {request.size} for {count or 1} tasks is over {_MOST_LISTED_NUMBERS} numbers")
     bound, own_args = BoundFunction.of_rows(function, request.args, name, space.example, request.args_axes, count or 0)
     return space, bound, own_args or None
+
+
+def bind_constraints(request: Request) -> BoundFunction | None:
+    """The constraints' values, or None if there are none."""
+    if request.constraints is None:
+        return None
+    space, function, _ = bind(request, request.constraints.values, "constraints")
+    check_dense(space)
+    if (count := Limits(function, space).count) > MAX_DENSE:
+        raise ValueError(f"constraints has {count} entries, over a search's limit of {MAX_DENSE}; use solve_batch")
+    return function if count else None
 
 
 def check_dense(space: Space) -> None:

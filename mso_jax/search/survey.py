@@ -80,9 +80,9 @@ class Survey:
 
     def run(self, starts: Start) -> Outcome:
         bench, ends = self.bench, self.bench.run(starts)
-        # A minimiser's unfinished runs go to the catalogue, but a run towards a zero is worth nothing until it arrives.
+        # An unfinished descent goes to the catalogue, but a run to a zero or a feasible point has to arrive first.
         cut_short = (ends.steps == starts.max_steps) & (ends.steps < bench.method.max_steps) & np.isnan(ends.value)
-        if bench.method.minimises or not cut_short.any():
+        if not cut_short.any():
             return ends
         count, steps = bench.affordable(int(cut_short.sum()), self.allowance)
         chosen = cut_short & (np.cumsum(cut_short) <= count)

@@ -35,7 +35,7 @@ from mso_jax.search.local.base import (
     Task,
     run_lanes,
 )
-from mso_jax.search.regularity import Verdict, most_evals
+from mso_jax.search.regularity import Verdict
 from mso_jax.search.scrutiny import scrutinise
 from mso_jax.search.workbench import round_size
 
@@ -98,7 +98,8 @@ class Job:
     ) -> "Job":
         count, lanes = 1 if own_args is None else count_rows(own_args), _WIDENING * round_size(method)
         lanes = min(2 ** int(np.ceil(np.log2(lanes))), max(_ROUND_NUMBERS * count // max(trees.size(own_args), 1), 1))
-        each = int(np.clip(2 ** int(np.log2(max(lanes // 4 // count, 1))), min(_LEAST_STARTS, lanes), _MOST_STARTS))
+        # Merging a round into a list costs the square of its length, so a long list takes more starts at a time.
+        each = max(2 ** int(np.log2(max(lanes // 4 // count, size))), min(_LEAST_STARTS, lanes))
         run_evals = method.usual_steps * method.evals_per_step
         each = min(
             each if explores else own.shape[-2],
@@ -201,7 +202,7 @@ def _absorb(job: Job, lists: Lists, positions: jax.Array, ends: Outcome) -> List
     ends = jax.tree.map(lambda column: column.reshape(layout.chosen, layout.starts, *column.shape[1:]), ends)
     old = jax.tree.map(lambda column: jnp.take(column, positions, axis=0, mode="clip"), lists)
     evals = old.evals + ends.steps.sum(axis=1, dtype=jnp.int32) * method.evals_per_step
-    checks = (job.max_evals - evals) // most_evals(method.space.size)
+    checks = (job.max_evals - evals) // method.evals_per_check
     candidates = jax.vmap(functools.partial(shortlist.pick, job.chart))(old.entries, ends, checks)
     examined, spent = _examine(job, positions, candidates.entries)
 

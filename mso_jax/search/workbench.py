@@ -14,7 +14,7 @@ from mso_jax.engine.rows import to_host
 from mso_jax.search.driver import Budget, starts_per_round
 from mso_jax.search.entries import Chart
 from mso_jax.search.local.base import LocalMethod, Outcome, Start, Task, run_lanes
-from mso_jax.search.regularity import Verdict, most_evals
+from mso_jax.search.regularity import Verdict
 
 MOST_PAIRS = 6
 _ROUND_WORK = 2e9  # operations in a round on a CPU: about a second
@@ -89,7 +89,7 @@ class Workbench:
         return most, max(most * self.method.patience, LEAST_PATIENCE)
 
     def _most_examine_evals(self) -> int:
-        return most_evals(self.space.size)
+        return self.method.evals_per_check
 
     def calibrate(self, samples: np.ndarray) -> None:
         self.method = self.method.for_task(Task(weights=_weights(self.method, samples)))

@@ -18,7 +18,7 @@ from mso_jax._core.functions import BoundFunction, OwnArgs
 from mso_jax._core.trees import Tree
 from mso_jax._core.wide_call import call_with_wide_parts
 from mso_jax.domains import Domains, Periodic, Terms
-from mso_jax.domains.constraints import Constraints
+from mso_jax.domains.constraints import Constraints, check_constraints
 from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.engine.rows import as_rows, count_rows, mesh_of, to_host
 from mso_jax.minmax.method import declared_domain
@@ -66,10 +66,11 @@ def solve(
         constraints: Equalities and inequalities, which take `args` too. The method then sees `(z, multipliers)`.
         penalty: A non-smooth term such as `L1`, or a tuple or dict with one for each part of z.
 
-    >>> from mso_jax import saddle_operator
-    >>> solution = solve(saddle_operator(lambda x, y: (x - 1) * (y - 2)), (0.0, 0.0))
-    >>> bool(solution.converged), [round(float(part), 3) for part in solution.value]
-    (True, [1.0, 2.0])
+    Examples:
+        >>> from mso_jax import saddle_operator
+        >>> solution = solve(saddle_operator(lambda x, y: (x - 1) * (y - 2)), (0.0, 0.0))
+        >>> bool(solution.converged), [round(float(part), 3) for part in solution.value]
+        (True, [1.0, 2.0])
     """
     starts = _as_one_row(trees.as_floats(z0, "z0"))
     options = method, args, domain, tol, max_evals, history
@@ -108,8 +109,7 @@ def solve_batch(
     starts = as_rows(starts, "starts")
     if method is not None and not (hasattr(method, "init") and hasattr(method, "update")):
         raise TypeError(f"method must be an optax transformation, such as mdeg(0.1), got {method!r}")
-    if constraints is not None and not isinstance(constraints, Constraints):
-        raise TypeError(f"constraints must be a Constraints(equal=, at_most=), got {type(constraints).__name__}")
+    check_constraints(constraints)
     terms, mesh = declared_domain(method, trees.row_like(starts), domain, penalty), mesh or mesh_of(starts)
     tol = _checked_tol(tol)
     limits = tol, _budget(max_evals), _history_length(history, max_evals, starts), is_ordinary(tol)
@@ -164,7 +164,7 @@ def _differentiable(problem: Problem, method: Any, items: Item, mesh: Mesh | Non
     return with_implicit_gradients(solution, problem, items)
 
 
-@functools.partial(tuned_jit, static_argnums=(1, 3))
+@functools.partial(tuned_jit, static_argnums=(1, 3), heavy=True)
 def _in_one_call(problem: Problem, method: Any, items: Item, mesh: Mesh | None) -> Solution:
     return call_with_wide_parts(lambda problem, items: run_stages(problem, method, items, mesh), problem, items)
 

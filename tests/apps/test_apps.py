@@ -31,6 +31,7 @@ def solved_tasks():
         return [(task, truths.sparse_global_minimum(*task)) for task in tasks]
 
 
+@pytest.mark.optimised
 def test_global_minimum_of_small_tasks(solved_tasks, key, dtype):
     for (A, y, alpha, p), least in solved_tasks:
         found = sparse_recovery(A, y, alpha, p, key)
@@ -93,6 +94,7 @@ def test_bad_arguments_are_named(call, names, key):
 @pytest.mark.parametrize(
     "family", [max_cut_family(5), sparse_family(np.random.default_rng(0).normal(size=(2, 4)))], ids=["cut", "sparse"]
 )
+@pytest.mark.optimised
 def test_families_train_and_reach_the_best_minimum(family, key):
     prox = mso.train_prox(family, key, steps=300, width=32, blocks=2, batch_tasks=16, rollout_steps=2, progress=False)
     task = family.sample_task(jax.random.key(5))

@@ -20,6 +20,7 @@ def test_five_cycle(max_starts, key):
 
 @pytest.mark.parametrize("max_starts", [None, 2**17], ids=["enumerated", "annealed"])
 @pytest.mark.parametrize("size", [1, 2, 8, 13])
+@pytest.mark.optimised
 def test_every_best_cut(size, max_starts, key):
     random = np.random.default_rng(size)
     for weights in [truths.random_graph(random, size) for _ in range(8)] + [1 - np.eye(size), -np.ones((size, size))]:
@@ -76,6 +77,7 @@ def test_slabs_hold_every_edge_once_and_flip_no_neighbours_together():
     assert_portable(lambda program: program.step(program.init(start), start), annealing.Annealing.of(layout, 0.1, 9))
 
 
+@pytest.mark.optimised
 def test_memory_follows_the_edges(key):
     size, random = 20_000, np.random.default_rng(0)
     left, right = random.integers(size // 2, size=(2, 5 * size))
@@ -88,6 +90,7 @@ def test_memory_follows_the_edges(key):
 
 
 @pytest.mark.parametrize("name", ["G11", "G14"])
+@pytest.mark.optimised
 def test_published_graphs(name, data, key):
     found = max_cut(read_gset(data / "gset" / f"{name}.txt"), key)
     assert 0.996 * BEST_KNOWN[name] <= found.values[0] <= BEST_KNOWN[name] and not found.complete

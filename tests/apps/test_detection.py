@@ -58,6 +58,7 @@ def detector(folder):
     return train_detector(read_dataset(folder, "train"), jax.random.key(0), weights=folder, steps=700, **QUICK)
 
 
+@pytest.mark.optimised
 def test_learns_and_leaves_empty_images_empty(detector, folder):
     assert evaluate(detector, read_dataset(folder, "val"), progress=False).f1 > 0.9
     assert detector.predict(folder / "val2017" / "0.png").boxes.shape == (0, 4)
@@ -69,6 +70,7 @@ def test_prediction_lowers_for_accelerators(detector):
     assert_portable(lambda prox: prox.rollout(np.zeros((4, 5)), {"image": image}), detector.prox)
 
 
+@pytest.mark.optimised
 def test_boxes_are_in_the_pixels_as_shown(detector, tmp_path):
     image, boxes = scene(np.random.default_rng(5), 2)
     exif = Image.Exif()
@@ -86,6 +88,7 @@ def test_boxes_are_in_the_pixels_as_shown(detector, tmp_path):
     assert read_dataset(tmp_path / "labels.json").examples[0].size == image.size
 
 
+@pytest.mark.optimised
 def test_commands(detector, folder, tmp_path, capsys):
     detector.save(model := str(tmp_path / "model"))
     (broken := tmp_path / "broken.jpg").write_bytes(b"no image")

@@ -15,6 +15,8 @@ from mso_jax.apps.symmetry.shape import Shape
 TURN, SHIFT = Rotation.random(rng=0).as_matrix(), np.array([3.0, -40, 7])
 BOX = trimesh.creation.box((1, 2, 3))
 
+pytestmark = pytest.mark.optimised
+
 
 def posed(mesh, **options):
     return find_symmetry(mesh.vertices @ TURN.T + SHIFT, mesh.faces, **options)

@@ -11,8 +11,6 @@ import mso_jax as mso
 from mso_jax import domains
 from tests.helpers import EVERY_METHOD, build, run
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 WEIGHTS = np.array([0.3, 0.0, 1.0, 0.5, 0.2, 0.7])
 ON_SIMPLEX = {"bounds": [(0, 1)] * 6, "constraints": {"type": "eq", "fun": lambda y: y.sum() - 1}}
 IN_BALL = {"constraints": {"type": "ineq", "fun": lambda y: 0.25 - np.sum((y - 0.1) ** 2)}}

@@ -11,8 +11,6 @@ from mso_jax import domains
 from mso_jax.minmax.method import declared_domain
 from tests.helpers import METHODS, build
 
-quick = pytest.mark.usefixtures("quick_compiling")
-
 DOMAINS = [
     mso.Box([-1, 0, 2], [1, 0.5, 2]),
     mso.Ball(3, 2.0, [1, 0, 0]),
@@ -22,7 +20,6 @@ DOMAINS = [
 ]
 
 
-@quick
 @pytest.mark.parametrize("domain", DOMAINS, ids=repr)
 def test_projection_is_nearest_and_tangent_is_its_derivative(domain, key, x64):
     @jax.jit
@@ -40,7 +37,6 @@ def test_projection_is_nearest_and_tangent_is_its_derivative(domain, key, x64):
     np.testing.assert_allclose(tangents, by_differences, atol=1e-4)
 
 
-@quick
 def test_projections_of_huge_and_tiny_points():
     huge = -3.4e38
     for row in ([0.2, 0.5, huge, huge], [0.2, 0.5, -np.inf, huge, huge, -1]):
@@ -75,7 +71,6 @@ def test_a_domain_needs_only_its_projection():
         HalfPlane([1, 0]).sample(jax.random.key(0))
 
 
-@quick
 def test_samples_are_uniform(key):
     product = mso.Ball(3), mso.Simplex(3), mso.Sphere(3)
     ball, simplex, sphere = jax.device_get(jax.jit(domains.sample, static_argnums=2)(product, key, 20_000))
@@ -100,7 +95,6 @@ def test_bad_domains_are_named(make, names):
         make()
 
 
-@quick
 @pytest.mark.parametrize("name", METHODS)
 def test_f_is_never_evaluated_outside(name):
     solved = mso.solve(lambda x: 1 - 1 / x, 10.0, build(name), domain=mso.Box(0.01, 10), history=True, max_evals=2000)
@@ -108,7 +102,6 @@ def test_f_is_never_evaluated_outside(name):
     assert np.nanmin(solved.history.points) >= np.float32(0.01) and np.nanmax(solved.history.points) <= 10
 
 
-@quick
 @pytest.mark.parametrize("name", METHODS)
 def test_a_domain_acts_the_same_on_the_method_and_on_solve(name):
     domain = {"ball": mso.Ball(2), "free": None, "mix": (mso.Simplex(3), mso.Box(0, np.inf))}
@@ -131,7 +124,6 @@ def test_optax_methods_are_projected_too():
     assert mso.solve(lambda z: z - 5, 0.0, optax.sgd(0.1), domain=mso.Box(-1, 1)).value == 1
 
 
-@quick
 @pytest.mark.parametrize("method", [None, mso.extragradient(0.05)], ids=["default", "eg"])
 def test_rayleigh_quotient_on_the_sphere(method, key):
     solved = mso.solve_batch(
@@ -141,7 +133,6 @@ def test_rayleigh_quotient_on_the_sphere(method, key):
     np.testing.assert_allclose(np.abs(solved.value), np.tile([1, 0, 0], (200, 1)), atol=1e-4)
 
 
-@quick
 def test_a_tiny_f_on_a_box():
     solved = mso.solve(lambda z: 1e-8 * (z - jnp.array([0.3, 2])), [0.9, 0.1], domain=mso.Box(0, 1))
     np.testing.assert_allclose(solved.value, [0.3, 1], atol=1e-5)

@@ -16,13 +16,14 @@ from mso_jax import engine
 from mso_jax.apps import cuts, sparse, symmetry
 from mso_jax.engine import cpu, plan
 from mso_jax.learned import rollout, trainer, update
-from tests.helpers import METHODS, assert_portable, build
+from tests.helpers import METHODS, QUICK_COMPILING, assert_portable, build
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
 def launch(folder, *arguments, devices):
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILING.items())
+    environment = {**os.environ, "XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, "-m", "tests.sharded_job", str(folder), *map(str, arguments)]
     return subprocess.Popen(command, cwd=ROOT, env=environment)
 

@@ -44,6 +44,7 @@ def test_dense_linear_batch(size, count):
 @pytest.mark.parametrize(
     ("count", "jitted"), [(1, False), (1, True), (5, True), (100, False), (100, True), (20_001, False), (20_001, True)]
 )
+@pytest.mark.optimised
 def test_every_layout_gives_the_answers_of_nested_loops(count, jitted, key, x64):
     starts, step = FORSAKEN.box.sample(key, count), 1 / FORSAKEN.lipschitz
     solve = lambda z: mso.solve_batch(FORSAKEN.operator, z, mso.mdeg(step), tol=1e-6)
@@ -176,3 +177,11 @@ solve(10**9).value.block_until_ready()
             assert b"KeyboardInterrupt" in child.communicate(timeout=60)[1]
         finally:
             child.kill()
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("optimised", [False, True])
+def test_our_compiler_options_keep_the_gradient_of_a_minimum(optimised):
+    f, x = lambda x, c: jnp.minimum((x - 1) ** 2, (x + 1) ** 2 + c), np.linspace(-9, -0.2, 1000, dtype="f4")
+    both = jax.jit(jax.vmap(jax.value_and_grad(f), (0, None)), compiler_options=cpu.compiler_options(optimised, 2))
+    np.testing.assert_allclose(both(x, 0.1)[1], 2 * (x + 1), rtol=1e-5)

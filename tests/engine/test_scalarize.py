@@ -142,6 +142,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize(("call", "count"), [("eager", 20_000), ("jit", 3000), ("vmap", 20_000)])
+@pytest.mark.optimised
 def test_one_kernel_runs_every_operation(call, count, dtype, key):
     starts = jax.random.uniform(key, (count, 2), minval=0.1, maxval=0.4)
     solve = lambda z: mso.solve_batch(every_operation, z, mso.gda(1e-9), tol=0, max_evals=2).residual

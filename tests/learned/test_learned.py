@@ -18,7 +18,7 @@ from flax import nnx
 import mso_jax as mso
 from mso_jax.learned import storage, tasks, trainer
 
-SMALL = {"width": 32, "blocks": 2, "batch_tasks": 32, "rollout_steps": 2, "progress": False}
+SMALL = {"loss": "proximal", "width": 32, "blocks": 2, "batch_tasks": 32, "rollout_steps": 2, "progress": False}
 TINY = {**SMALL, "steps": 30, "width": 16, "blocks": 1, "rollout_steps": 1}
 # Muon, which takes most of the compile time, leaves matrices this narrow to Adam.
 NARROW = {**TINY, "width": 8}
@@ -37,6 +37,7 @@ def prox():
     return mso.train_prox(WELLS, jax.random.key(0), steps=500, **SMALL)
 
 
+@pytest.mark.optimised
 def test_finds_both_minima_of_an_unseen_task(prox, key):
     np.testing.assert_allclose(np.sort(prox.find_minima(1.234, key).points), [-1.234, 1.234], rtol=1e-6)
     rough = prox.find_minima(1.234, key, polish=False)
@@ -68,6 +69,7 @@ def test_gradients_through_a_mapped_rollout(prox):
     np.testing.assert_allclose(jax.grad(lambda tasks: ends(tasks).sum())(tasks), by_differences, rtol=0.03)
 
 
+@pytest.mark.optimised
 def test_the_default_weight_keeps_every_basin(key):
     f = lambda x, t: (x[0] ** 2 + x[1] - t[0]) ** 2 + (x[0] + x[1] ** 2 - t[1]) ** 2
     family = mso.Family(f, mso.Box([-5, -5], [5, 5]), lambda key: jax.random.uniform(key, (2,), minval=6, maxval=12))
@@ -75,19 +77,14 @@ def test_the_default_weight_keeps_every_basin(key):
     assert len(found) == 4 and found.shares.min() > 0.1
 
 
+@pytest.mark.optimised
 def test_tilted_wells_keep_their_higher_minima(key):
     f = lambda x, tilt: jnp.sum((x**2 - 1) ** 2 + tilt * x)
     family, tilts = mso.Family(f, mso.Box([-2, -2], [2, 2])), np.random.default_rng(0).uniform(-0.5, 0.5, (4096, 2))
-    assert (
-        len(
-            mso.train_prox(family, key, loss="proximal", tasks=tilts, steps=1500, **SMALL).find_minima(
-                [0.03, -0.04], key
-            )
-        )
-        == 4
-    )
+    assert len(mso.train_prox(family, key, tasks=tilts, steps=1500, **SMALL).find_minima([0.03, -0.04], key)) == 4
 
 
+@pytest.mark.optimised
 def test_soft_thresholding(key):
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
     prox, x = (
@@ -97,7 +94,7 @@ def test_soft_thresholding(key):
     assert np.mean((prox.rollout(x, jnp.zeros(1), 1) - np.sign(x) * np.maximum(np.abs(x) - 0.5, 0)) ** 2) <= 1e-3
 
 
-def test_error_bound_on_a_weakly_convex_family(key, quick_compiling):
+def test_error_bound_on_a_weakly_convex_family(key):
     weight, weakness = 3.0, 1.0
     family = mso.Family(lambda x, t: jnp.cos(x - t), mso.Box(-4, 4), lambda key: jax.random.uniform(key, maxval=2))
     prox = mso.train_prox(family, key, weight, **{**TINY, "steps": 500})
@@ -111,7 +108,7 @@ def test_error_bound_on_a_weakly_convex_family(key, quick_compiling):
     assert np.mean((learned - exact) ** 2) <= 2 * (loss(learned) - loss(exact)) / (weight - weakness) < 1e-3
 
 
-def test_default_weight_follows_the_scale_of_the_objective(key, capfd, quick_compiling):
+def test_default_weight_follows_the_scale_of_the_objective(key, capfd):
     scaled = dataclasses.replace(WELLS, objective=lambda x, task: 1024 * WELLS.objective(x, task))
     plain, steep = (mso.train_prox(family, key, **{**NARROW, "progress": True}) for family in (WELLS, scaled))
     assert capfd.readouterr() == ("", "")  # no bar in a log
@@ -119,7 +116,7 @@ def test_default_weight_follows_the_scale_of_the_objective(key, capfd, quick_com
     chex.assert_trees_all_close(plain.weights, steep.weights, atol=1e-2)
 
 
-def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key, quick_compiling):
+def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
     def sample_task(key):
         seen = jax.random.uniform(key, (2,))
         return {"seen": seen, "answer": 1 - seen}
@@ -136,9 +133,12 @@ def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key, quick_compiling
     )
 
 
-def test_gol_imitates_gradient_steps(key, quick_compiling):
+def test_gol_imitates_gradient_steps(key):
     family = mso.Family(lambda x, t: (x - t) ** 2 / 2, mso.Box(-1, 1), jax.random.uniform)
-    gol, x = mso.train_gol(family, key, 0.1, **{**TINY, "steps": 300}), np.linspace(-1, 1, 9)
+    gol, x = (
+        mso.train_gol(family, key, 0.1, steps=300, width=16, blocks=1, batch_tasks=32, rollout_steps=1),
+        np.linspace(-1, 1, 9),
+    )
     np.testing.assert_allclose(gol.rollout(x, 0.5, 1), 0.5 + 0.9**10 * (x - 0.5), atol=0.02)
 
 
@@ -192,7 +192,7 @@ def test_bad_files_say_what_is_wrong(prox, tmp_path):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch, quick_compiling):
+def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "POOL_BYTES", 256)
     options = {**NARROW, "tasks": np.linspace(0.7, 1.5, 100).tolist()} if streamed else TINY
     unbroken, real = mso.train_prox(WELLS, key, **options), trainer.train_until
@@ -211,7 +211,7 @@ def test_resuming_gives_the_unbroken_result(streamed, key, tmp_path, monkeypatch
     chex.assert_trees_all_equal(mso.train_prox(WELLS, key, checkpoint=tmp_path / "run", **options), unbroken)
 
 
-def test_a_non_finite_loss_keeps_the_last_good_state(key, tmp_path, monkeypatch, quick_compiling):
+def test_a_non_finite_loss_keeps_the_last_good_state(key, tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "POOL_BYTES", 1)
     dataset = np.ones(64)
     dataset[np.random.default_rng(0).permutation(64)[32:]] = np.nan  # the second piece
@@ -221,7 +221,7 @@ def test_a_non_finite_loss_keeps_the_last_good_state(key, tmp_path, monkeypatch,
     chex.assert_trees_all_equal(mso.load_prox(tmp_path / "run", WELLS), caught.value.prox)
 
 
-def test_an_objective_that_is_partly_undefined_trains_with_a_warning(key, quick_compiling):
+def test_an_objective_that_is_partly_undefined_trains_with_a_warning(key):
     family = dataclasses.replace(WELLS, objective=lambda x, task: (jnp.log(x + 1) - task / 2) ** 2)
     with pytest.warns(RuntimeWarning, match="skipped"):
         chex.assert_tree_all_finite(mso.train_prox(family, key, tasks=jnp.linspace(0.7, 1.5, 9), **NARROW))
@@ -251,7 +251,7 @@ def test_a_file_of_format_1_still_opens():
     assert len(prox.losses) == 600
 
 
-def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path, quick_compiling):
+def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path):
     """Never regenerate these files. That version wrote them, and gave these rollouts."""
     folder, family, x = pathlib.Path(__file__).parent, dataclasses.replace(WELLS, name=None), [-1.9, -0.4, 0.5, 1.8]
     finished, unfinished = (
@@ -266,7 +266,7 @@ def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path, quick_compilin
     )
 
 
-def test_an_unnamed_family_is_known_by_its_values_and_is_never_stale(key, tmp_path, quick_compiling):
+def test_an_unnamed_family_is_known_by_its_values_and_is_never_stale(key, tmp_path):
     shift, scale = np.zeros(1), {"task": 1.0}
     objective = lambda x, task: jnp.sum((x - shift - task["at"]) ** 2)
     family = mso.Family(objective, mso.Box([-3], [3]), lambda key: {"at": scale["task"] * jax.random.uniform(key)})
@@ -302,7 +302,7 @@ def test_an_encoder_that_changes_its_state_is_refused_before_training(layer, key
         mso.train_prox(dataclasses.replace(WELLS, encoder=lambda rngs: Encoder(layer, rngs)), key, **TINY)
 
 
-def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path, quick_compiling):
+def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
     def encoder(rngs):
         module = Encoder(lambda rngs: nnx.Sequential(nnx.Dropout(0.1, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)), rngs)
         module.eval()

@@ -12,8 +12,6 @@ import mso_jax as mso
 from mso_jax.problems.arms import arm_pose
 from mso_jax.problems.conics import conic_test_tasks
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 SMALL = {"width": 32, "blocks": 2, "batch_tasks": 32, "batch_points": 16, "rollout_steps": 1, "progress": False}
 
 

@@ -9,8 +9,6 @@ from scipy import special
 import mso_jax as mso
 from examples import fairness
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def test_a_classifier_meets_its_fairness_limit(key):
     data, train = fairness.make_data(4000), jax.jit(fairness.train, static_argnums=3)

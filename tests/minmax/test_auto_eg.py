@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 @pytest.mark.parametrize("case", [*games.planar_cases(1000)], ids=lambda case: case.name)
-def test_converges_on_test_problems_and_moved_copies(case, quick_compiling):
+def test_converges_on_test_problems_and_moved_copies(case):
     assert mso.solve_batch(case.operator, case.starts, mso.auto_eg(), case.args).converged.mean() >= 0.99
 
 
@@ -42,7 +42,7 @@ def test_wells_ends_only_at_nash_equilibria(key):
 
 
 @pytest.mark.parametrize("size", [1, 3, 6, 20])
-def test_minimisation_avoids_saddles_and_maxima(size, quick_compiling):
+def test_minimisation_avoids_saddles_and_maxima(size):
     random = np.random.default_rng(size)
     turn, weights = games.rotation(random, size), np.geomspace(1, 10, size)
     f = lambda x: jnp.sum(weights * ((turn @ x) ** 2 - 1) ** 2) + jnp.sin(2 * x).sum()
@@ -51,7 +51,7 @@ def test_minimisation_avoids_saddles_and_maxima(size, quick_compiling):
     assert np.linalg.eigvalsh(jax.jit(jax.vmap(jax.hessian(f)))(solved.value)).min() > 0
 
 
-def test_returns_from_where_f_is_undefined(quick_compiling):
+def test_returns_from_where_f_is_undefined():
     assert mso.solve(lambda z: jnp.log(z), 50.0, mso.auto_eg(), tol=1e-9).value == pytest.approx(1)
 
 

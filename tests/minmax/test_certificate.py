@@ -8,8 +8,6 @@ import pytest
 import mso_jax as mso
 from mso_jax import domains
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def kuhn_winnings(first, second):
     """The first player's mean winnings. For each card, it bets, or calls after a check; the second calls, or bets."""

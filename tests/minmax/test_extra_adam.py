@@ -7,8 +7,6 @@ import pytest
 import mso_jax as mso
 from tests.helpers import rotation, run
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def anchor_after(tx, F, z, updates):
     _, z, state = jax.jit(lambda z: run(tx, F, z, updates))(jnp.array(z))

@@ -13,8 +13,6 @@ import mso_jax as mso
 from tests import reference
 from tests.helpers import EVERY_METHOD, build, rotation, run
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 MATRIX = np.array([[0.4, 0.8, 0], [-0.8, 0.3, 0.2], [0, -0.2, 0.5]])
 START, TARGET = np.array([0.9, -0.4, 0.3]), np.array([0.2, 1.6, -0.1])
 REFERENCES = {

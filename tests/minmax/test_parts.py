@@ -12,8 +12,6 @@ from flax.core import freeze
 import mso_jax as mso
 from mso_jax.minmax.method import declared_domain
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 CLIP, LABELS = mso.Box(-1.25, 1.25), {"x": "x", "y": "y"}
 
 

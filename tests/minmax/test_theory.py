@@ -34,7 +34,7 @@ def test_no_step_sizes_past_the_limit():
         mso.n_step_sizes(-0.64)
 
 
-def test_only_two_steps_solve_the_first_example(key, quick_compiling):
+def test_only_two_steps_solve_the_first_example(key):
     problem = problems.quadratic()
     solve = lambda method: mso.solve_batch(problem.operator, problem.box.sample(key, 16), method, tol=1e-4)
     assert solve(mso.n_step_eg(mso.n_step_sizes(problem.rho), problem.rho)).converged.all()

@@ -22,6 +22,7 @@ def test_all_three_equilibria_of_a_bimatrix_game(key, dtype):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.optimised
 def test_random_games_against_support_enumeration(seed, key):
     A, B = np.random.default_rng(seed).normal(size=(2, 5, 5))
     found = mso.find_equilibria(bimatrix_operator, (mso.Simplex(5), mso.Simplex(5)), key, (A, 100 * B))
@@ -59,6 +60,7 @@ def test_a_market_whose_marginal_cost_is_unbounded_at_the_boundary(lower, key):
 
 @pytest.mark.parametrize("constant", [1e3, 1e4])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.optimised
 def test_a_constant_added_to_every_payoff_changes_nothing(seed, constant, key):
     A, B = (np.random.default_rng(seed).normal(size=(2, 5, 5)) + constant).astype("f4")
     found = mso.find_equilibria(bimatrix_operator, (mso.Simplex(5), mso.Simplex(5)), key, (A, B))
@@ -66,6 +68,7 @@ def test_a_constant_added_to_every_payoff_changes_nothing(seed, constant, key):
     assert found.is_nash.all() and found.isolated.all()
 
 
+@pytest.mark.optimised
 def test_scaled_and_shifted_games_have_no_regret(key):
     for game in zip(*tasks.random_games(4, (5, 5), seed=7)):
         found = mso.find_equilibria(bimatrix_operator, (mso.Simplex(5), mso.Simplex(5)), key, game)

@@ -6,8 +6,6 @@ import mso_jax as mso
 from benchmarks import regressions
 from mso_jax import Box
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def nist(data, name):
     return regressions.Regression.read(data / "nist", name)

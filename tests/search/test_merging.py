@@ -8,8 +8,6 @@ import mso_jax as mso
 from mso_jax.search.clusters import cluster_points
 from mso_jax.search.merging import merge, pairs_within
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 @given(st.integers(0, 10**6), st.integers(1, 5), st.floats(0.01, 0.5))
 def test_merging_covers_and_separates(seed, size, radius):

@@ -11,8 +11,6 @@ from mso_jax import Box
 from mso_jax.problems.conics import conic_test_tasks
 from tests.search.cases import HIMMELBLAU, assert_same_set, himmelblau, square
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def rosenbrock(x):
     return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
@@ -59,6 +57,7 @@ def among_its_like(name):
     return (lambda x, k: jax.lax.switch(k, [CASES[other][0] for other in alike], x)), (alike.index(name),)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", CASES)
 def test_isolated_minima(name, key, dtype):
     (f, args), (_, domain, expected, atol) = among_its_like(name), CASES[name]
@@ -66,8 +65,6 @@ def test_isolated_minima(name, key, dtype):
     found = mso.find_minima(f, domain, key, args)
     assert_same_set(found.points, expected, atol)
     assert found.isolated.all() and found.points.dtype == dtype
-    if (name, dtype) == ("two bowls in a wide box", "float64") and not found.complete:
-        pytest.xfail("the list is right, but starts that stall keep it from being called complete")
     assert found.complete
 
 

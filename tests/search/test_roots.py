@@ -7,8 +7,6 @@ import mso_jax as mso
 from mso_jax import Box
 from tests.search.cases import assert_same_set, reactor, square, steady_states
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def katsura(u):
     term = lambda i: u[abs(i)] if abs(i) <= 5 else 0
@@ -54,8 +52,6 @@ def test_only_true_zeros_are_listed(name, key):
     found, expected = mso.find_roots(F, Box(-100, 100), key, (list(LINE).index(name),)), LINE[name][1]
     np.testing.assert_allclose(found.points, expected, rtol=1e-3, atol=1e-6)
     assert found.isolated.all()
-    if name == "a double root" and not found.complete:
-        pytest.xfail("the list is right, but starts that stall keep it from being called complete")
     assert found.complete == bool(expected)
 
 

@@ -8,8 +8,6 @@ from benchmarks import tasks
 from benchmarks.tasks import bimatrix_operator
 from mso_jax import Box
 
-pytestmark = pytest.mark.usefixtures("quick_compiling")
-
 
 def cubic(x, c):
     return x**3 - 4 * x + c

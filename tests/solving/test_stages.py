@@ -84,7 +84,7 @@ def test_the_budget_holds_across_stages(budget):
     assert (solved.status, solved.evals) == (Status.BUDGET_SPENT, budget)
 
 
-def test_every_stage_runs_under_jit_and_vmap(quick_compiling):
+def test_every_stage_runs_under_jit_and_vmap():
     """F's operations have rules that JAX traces only when it batches or lowers them."""
 
     def F(z, unit):

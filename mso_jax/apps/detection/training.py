@@ -42,7 +42,7 @@ class Views(Sequence[Task]):
         def features(state: Any, image: jax.Array) -> list[jax.Array]:
             return [x.astype("f2") for x in backbone_features(nnx.merge(graph, state), image)]
 
-        self._features = None if settings.train_backbone else tuned_jit(features)
+        self._features = None if settings.train_backbone else tuned_jit(features, heavy=True)
 
     def __len__(self) -> int:
         return len(self._examples) * self._each

@@ -1,5 +1,6 @@
 """Rough candidate planes, from descent or from the learned operator."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import jax
@@ -34,7 +35,7 @@ def by_rollout(task: Task, operator: "ProxOperator", starts: int = STARTS, steps
     return np.asarray(as_row(operator.rollout(planes, task, steps)))
 
 
-@tuned_jit
+@functools.partial(tuned_jit, heavy=True)
 def _excess(planes: jax.Array, task: Task) -> jax.Array:
     """The misfit of each plane, above what the grid's coarseness gives to the surface itself."""
     values = jax.vmap(misfit, (0, None))(symmetry_family().space.unflatten(planes), task)

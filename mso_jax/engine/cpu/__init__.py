@@ -22,6 +22,7 @@ class Trick(enum.Flag):
     ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | SMALL_PRODUCTS | QUICK_COMPILE
 
 
+_HAS_OLDER_EMITTERS = jaxlib.__version__.startswith("0.10.")
 _MANY_ARRAYS = 200  # past this, the older emitters take longer than the newer to join them
 _allowed = contextvars.ContextVar("allowed_tricks", default=Trick.ALL)
 
@@ -45,19 +46,17 @@ def using(allowed: Trick) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def compiler_options(optimised: bool = True, lane_arrays: int | None = None) -> dict[str, Any]:
+def compiler_options(optimised: bool = True, arrays: int | None = None) -> dict[str, Any]:
     """Options that only an outermost `jit` may set.
 
-    Code that is not `optimised` compiles sooner and runs slower. `lane_arrays` counts the inputs of a lane
-    program; other code, such as training, is far slower with the older emitters.
+    Code that is not `optimised` compiles sooner and runs slower. Given the number of its input `arrays`, it may
+    take XLA's older emitters, which compile in a third of the time but are far slower on a network.
     """
     options: dict[str, Any] = {}
     if Trick.WIDE_VECTORS in tricks():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits unless asked
-    if (
-        Trick.QUICK_COMPILE in tricks()
-        and jaxlib.__version__.startswith("0.10.")
-        and (lane_arrays or _MANY_ARRAYS) < _MANY_ARRAYS
-    ):
-        options["xla_cpu_use_fusion_emitters"] = False  # the older emitters, which later releases drop
-    return options if optimised else options | {"xla_backend_optimization_level": 0}
+    if not optimised:  # never with the older emitters, which then round copies apart and lose the gradient of a `max`
+        return options | {"xla_backend_optimization_level": 0}
+    if Trick.QUICK_COMPILE in tricks() and _HAS_OLDER_EMITTERS and (arrays or _MANY_ARRAYS) < _MANY_ARRAYS:
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options

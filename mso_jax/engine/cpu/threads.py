@@ -43,7 +43,7 @@ def threaded(function: Callable[..., Any], runs_lanes: bool = False) -> Callable
 
     # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.
     def executable(call: Any, static: Any) -> _Executable:
-        options = cpu.compiler_options(lane_arrays=len(jax.tree.leaves(call)) if runs_lanes else None) | _ONE_THREAD
+        options = cpu.compiler_options(arrays=len(jax.tree.leaves(call)) if runs_lanes else None) | _ONE_THREAD
         jitted = jax.jit(lambda call: function(*call, static), compiler_options=options)
         with jax.core.eval_context():
             return _Executable(jitted.lower(jax.tree.map(trees.form_of, call)).compile())

@@ -13,7 +13,8 @@ from mso_jax import engine
 from mso_jax._core import trees
 from mso_jax._core.functions import BoundFunction
 from mso_jax.engine import LaneProgram, Pace
-from mso_jax.search.regularity import Verdict, examine_minimum
+from mso_jax.search.limits import Limits
+from mso_jax.search.regularity import Verdict, examine_minimum, most_evals
 from mso_jax.search.space import Space, namespace
 
 FRESH_STRIDE, OWN_STRIDE = 0.02, 0.005
@@ -93,6 +94,11 @@ class LocalMethod(LaneProgram):
         return self.space.size + 1
 
     @property
+    def evals_per_check(self) -> int:
+        """The most that `examine` takes."""
+        return most_evals(self.space.size)
+
+    @property
     def default_evals(self) -> int:
         """The budget where the user gives none: less for a costly function."""
         affordable = max(_MOST_WORK / max(self.function.cost, 1), _LEAST_RUNS * self.usual_steps * self.evals_per_step)
@@ -129,6 +135,17 @@ class Minimiser(LocalMethod):
 
     def examine(self, x: jax.Array) -> Verdict:
         return examine_minimum(self.value, self.space, x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Constrained(LocalMethod):
+    """A method whose runs end on feasible points, or with nothing."""
+
+    constraints: BoundFunction = dataclasses.field(kw_only=True)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.constraints, self.space, self.task.args)
 
 
 def run_lanes(program: LaneProgram, starts: Start, mesh: Mesh | None, tasks: Task | None = None) -> Outcome:

@@ -134,7 +134,7 @@ class Descent(Minimiser):
 
     def _measure(self, state: State, item: Start, point: jax.Array, value: jax.Array, raw: jax.Array) -> Trial:
         tangent = self.space.tangent(point, raw) * item.scale
-        unit = jnp.where(state.steps == 0, trees.largest(tangent), state.unit)
+        unit = jnp.where(state.unit == 0, trees.largest(tangent), state.unit)
         gradient, move = trees.divide(tangent, unit), (point - state.point) / item.scale
         finite = jnp.isfinite(value) & jnp.isfinite(trees.largest(gradient))
         slopes, room = (trees.dot(state.gradient, move), trees.dot(gradient, move)), self.space.span(point) / item.scale
@@ -170,6 +170,17 @@ class Descent(Minimiser):
         # So near overflow the gradient overflows, and a start is as useless as one at which f is NaN.
         value = jnp.where(state.value < float(jnp.finfo(state.value.dtype).max) ** 0.8, state.value, jnp.nan)
         return Outcome(self.space.wrap(state.point), value, state.start_value, state.settled, state.steps)
+
+
+def reopened(state: State) -> State:
+    """The state for a descent on a slightly different function, from the same point and with the same curvature."""
+    zero = jnp.zeros_like(state.value)
+    return state._replace(
+        line=state.line._replace(direction=jnp.zeros_like(state.point), length=zero),
+        record=Record(zero + jnp.inf, zero + jnp.inf, jnp.int32(0)),
+        steps=jnp.int32(0),
+        running=jnp.array(True),
+    )
 
 
 def descend(

@@ -1,7 +1,7 @@
 """Damped Gauss-Newton steps (Levenberg-Marquardt), for fits and for roots. Each step takes one Jacobian."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from optax.tree import where
 from mso_jax._core import trees
 from mso_jax._core.functions import full_precision
 from mso_jax.engine import Pace
-from mso_jax.search.local.base import CALIBRATION_POINTS, LocalMethod, Minimiser, Outcome, Start, typical
+from mso_jax.search.local.base import CALIBRATION_POINTS, Constrained, LocalMethod, Minimiser, Outcome, Start, typical
 from mso_jax.search.regularity import Verdict, examine_zero, patterns
 
 _MAX_UNROLLED = 12  # variables; more go to the backend's own factorisation
@@ -271,5 +271,23 @@ class RootFinder(GaussNewton):
         measured = errors[:, :2].min(axis=0).max(axis=0)
         from_point = jnp.sum(jnp.abs(columns) * (epsilon * self._terms(x))[:, None], axis=0)
         moved = jnp.any(jnp.abs(moves[2::3]) > far[None] / 4, axis=1)
-        vanishes = moved[:, None] & (values[2::3] == 0) & (self.task.weights != 1)[None]
+        vanishes = moved[:, None] & (values[2::3] == 0) & self._can_underflow()[None]
         return measured + from_point, vanishes.any()
+
+    def _can_underflow(self) -> jax.Array:
+        """Not the equations that are zero everywhere, which have kept a weight of 1."""
+        return self.task.weights != 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FeasibleRootFinder(Constrained, RootFinder):
+    """The amount by which each constraint is broken is one more equation."""
+
+    def evaluate(self, x: jax.Array) -> Any:
+        return super().evaluate(x), self.limits.excess(self.limits.values(x))
+
+    def _can_underflow(self) -> jax.Array:
+        """An inequality is rightly zero wherever it holds."""
+        flags = super()._can_underflow()
+        return flags & np.pad(self.limits.floor != 0, (len(flags) - self.limits.count, 0), constant_values=True)

@@ -1,1 +1,0 @@
-from tests.helpers import quick_compiling  # noqa: F401
