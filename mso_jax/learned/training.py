@@ -25,7 +25,7 @@ _WEIGHT_OVER_SLOPE = 0.03  # one proximal step may then cross the domain many ti
 _FIRST_WEIGHT_OVER_SLOPE = 30
 _DESCENDING: dict[str, Any] = {"steps": 10_000, "batch_points": 8, "learning_rate": 0.02}
 _MATCHING: dict[str, Any] = {"batch_points": 4, "learning_rate": 0.04}
-_MATCHING_STEPS = 4000, 30_000  # more for more variables
+_MATCHING_STEPS = 3000, 20_000  # more for more variables
 _SEARCHED_AT_ONCE = 128  # tasks
 _LIST_SIZES = 16, 48, 128  # solutions of a task; a longer list is slower to fill
 _MOST_SEARCHED_VARIABLES = 24  # in more, a task's few starts miss too many solutions
@@ -74,7 +74,7 @@ def train_prox(
         loss: "proximal" descends on that sum (Li et al., ICLR 2023). "solved" solves some tasks by search, and learns
             to send each start to the solution nearest to it. None is "solved" where a trial search finds a few
             isolated solutions a task and nothing is hidden from the network, and otherwise "proximal".
-        steps: Optimiser steps. None is 10,000, or for "solved" 4,000 to 30,000, growing with the number of variables.
+        steps: Optimiser steps. None is 10,000, or for "solved" 3,000 to 20,000, growing with the number of variables.
         tasks: A data set to use in place of the family's sampler: an array, tuple or dict stacked along a
             leading axis, or a list or any other object with `len` and indexing, read 1 GiB at a time.
         checkpoint: A file to save to every ten seconds and on interruption. If it exists, training resumes
@@ -182,7 +182,7 @@ def _matching(trainer: Trainer, trial: Solved) -> Plan:
     family, options, size = trainer.family, trainer.options, trial.solutions.shape[1]
     if not trial.counts.any():
         raise ValueError(f"the search found no solution of any of {len(trial.counts)} tasks, so nothing can be learned")
-    recipe = options.recipe(int(np.clip(1000 * family.space.size**2, *_MATCHING_STEPS)), **_MATCHING)
+    recipe = options.recipe(int(np.clip(500 * family.space.size**2, *_MATCHING_STEPS)), **_MATCHING)
     work = trial.evals.mean(dtype=float) * (cost_of(family, trainer.examples) + _SEARCH_OVERHEAD)
     wanted = recipe.steps * min(recipe.batch_tasks / _USES_OF_A_TASK, _SOLVING_WORK / work)
     count = 2 ** round(np.log2(np.clip(wanted, _LEAST_SOLVED, _MOST_SOLVED)))

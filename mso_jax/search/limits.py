@@ -124,5 +124,5 @@ class Limits:
         if multipliers is not None:
             leaves, structure = jax.tree.flatten(values)
             pieces = jnp.split(multipliers, np.cumsum([leaf.size for leaf in leaves])[:-1])
-            multipliers = structure.unflatten(piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves))
+            multipliers = jax.tree.unflatten(structure, map(jnp.reshape, pieces, map(np.shape, leaves)))
         return {"multipliers": multipliers, "violation": trees.largest(excess(values))}

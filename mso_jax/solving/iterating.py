@@ -14,6 +14,7 @@ from mso_jax._core.trees import Tree
 from mso_jax.engine import LaneProgram, Pace
 from mso_jax.minmax.auto_eg import auto_eg
 from mso_jax.minmax.method import Driver, iterate, on_trial
+from mso_jax.solving import scales
 from mso_jax.solving.problem import Item, Problem, code
 from mso_jax.solving.solution import CANDIDATE, REFUTED, RUNNING, TOO_SLOW, History, Solution, Status
 from mso_jax.solving.stopping import Milestone, SecantTest, Watch
@@ -26,7 +27,8 @@ _NUDGE = 4  # rounding errors
 
 class State(NamedTuple):
     point: Tree
-    opt_state: Any
+    opt_state: Any  # for the point over its scales
+    scale: Tree  # or None
     residual: jax.Array
     first_residual: jax.Array | None
     evals: jax.Array  # in this stage
@@ -46,11 +48,14 @@ class Iteration(LaneProgram):
 
     Attributes:
         patience: Evaluations without real progress, after which a lane is left to the next stage.
+        rescales: Whether the method runs in units measured where it begins, which needs an F with no domain. A stage
+            with no successor keeps the user's units, because other ones can turn a solvable cycle into a trap.
     """
 
     problem: Problem
     method: optax.GradientTransformation = dataclasses.field(metadata={"static": True})
     patience: Any = None
+    rescales: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def pace(self) -> Pace:
@@ -65,6 +70,7 @@ class Iteration(LaneProgram):
         return State(
             point,
             self.method.init(point),
+            scales.for_steps(self.problem, item, self.patience != NEVER) if self.rescales else None,
             residual=zero,
             first_residual=None if self.patience is None else zero,
             evals=jnp.int32(0),
@@ -112,10 +118,11 @@ class Iteration(LaneProgram):
     def _next_point(self, state: State, value: Tree) -> tuple[Tree, Any]:
         method, terms = optax.with_extra_args_support(self.method), self.problem.terms
         with full_precision():
-            updates, opt_state = method.update(value, state.opt_state, state.point, driver=Driver(terms))
-        point = optax.apply_updates(state.point, updates)
+            scaled = _times(value, state.scale), state.opt_state, _over(state.point, state.scale)
+            updates, opt_state = method.update(*scaled, driver=Driver(terms))
+        point = optax.apply_updates(state.point, _times(updates, state.scale))
         # A solve that fails reports its iterate, so it spends its last evaluation there and not on a trial.
-        point = optax.tree.where(state.evals + 1 >= state.deadline, iterate(opt_state, point), point)
+        point = optax.tree.where(state.evals + 1 >= state.deadline, _anchor(opt_state, point, state.scale), point)
         if state.test is not None:
             # A start too good for the method to move needs a nudge, or the slope would stay unknown.
             unmoved = (state.evals == 1) & (trees.largest(optax.tree.sub(point, state.point)) == 0)
@@ -124,7 +131,7 @@ class Iteration(LaneProgram):
         return domains.project(terms, point), jax.tree.map(keep_dtype, opt_state, state.opt_state)
 
     def review(self, state: State, item: Item) -> State:
-        anchor = iterate(state.opt_state, state.point)
+        anchor = _anchor(state.opt_state, state.point, state.scale)
         verdict, watch = state.watch.sample(anchor, state.point, state.residual, state.evals)
         if state.milestone is not None and state.first_residual is not None:
             first = Milestone(state.first_residual, jnp.int32(0))
@@ -150,4 +157,17 @@ class Iteration(LaneProgram):
             worse = handed_on & ~(residual < state.first_residual)
             point, residual = optax.tree.where(worse, (so_far.value, state.first_residual), (point, residual))
             status = jnp.where(handed_on, code(TOO_SLOW), status)
-        return Solution(point, residual, evals, status, state.history, so_far.checks)
+        checks = so_far.checks + self.rescales * (trees.size(point) + 1)
+        return Solution(point, residual, evals, status, state.history, checks)
+
+
+def _times(tree: Tree, scale: Tree) -> Tree:
+    return tree if scale is None else jax.tree.map(jnp.multiply, tree, scale)
+
+
+def _over(tree: Tree, scale: Tree) -> Tree:
+    return tree if scale is None else jax.tree.map(jnp.divide, tree, scale)
+
+
+def _anchor(opt_state: Any, point: Tree, scale: Tree) -> Tree:
+    return _times(iterate(opt_state, _over(point, scale)), scale)

@@ -17,7 +17,8 @@ import optax
 from mso_jax._core import linear, trees
 from mso_jax._core.functions import full_precision
 from mso_jax.engine import LaneProgram, Pace
-from mso_jax.solving.corrections import Slope, units
+from mso_jax.solving import scales
+from mso_jax.solving.corrections import Slope
 from mso_jax.solving.precise import Flat, Precise
 from mso_jax.solving.problem import Item, code
 from mso_jax.solving.solution import CANDIDATE, TOO_SLOW, History, Solution, Status
@@ -25,7 +26,6 @@ from mso_jax.solving.solution import CANDIDATE, TOO_SLOW, History, Solution, Sta
 _MOST_STEPS = 200
 _IDLE_STEPS = 15  # near a solution; enough for the shift to fall below any eigenvalue that counts
 _EXACT = 50  # rounding errors
-_BALANCING_PASSES = 3
 _MOST_RESCALING = 4  # in one step; a scale that jumps spoils what the shift and the width have learned
 _ZERO = 1e-4  # a coordinate under this share of its peak is found to absolute accuracy
 
@@ -168,20 +168,9 @@ def _point(flat: Flat, at: Iterate, scale: jax.Array) -> jax.Array:
 
 
 def _balanced(flat: Flat, jacobian: jax.Array, value: jax.Array, size: jax.Array) -> jax.Array:
-    """Scales s that give `s J s` entries of at most about 1 in every row, by Ruiz's method.
-
-    It uses `sqrt(|J_ij J_ji|)`, which does not care whether a unit came in through z or through F. The
-    point's own size settles what J leaves open, as between the players of a bilinear game.
-    """
-    unit, terms = units(Slope.dense(jacobian), value, size)
-    scale, roots = jnp.sqrt(unit / jnp.where(terms > 0, terms, 1)), jnp.sqrt(jnp.abs(jacobian))
-
-    def balance(_: Any, scale: jax.Array) -> jax.Array:
-        peaks = scale * jnp.max(roots * roots.T * scale[None], axis=1)
-        return scale / jnp.sqrt(jnp.where(peaks > flat.epsilon**4, peaks, 1))
-
-    balanced = jax.lax.fori_loop(0, _BALANCING_PASSES, balance, scale)
-    return balanced if flat.is_convex else jnp.minimum(balanced, scale)  # or a step could pass a sphere's centre
+    first = scales.from_terms(jacobian, value, size)
+    balanced = scales.balanced(jacobian, first)
+    return balanced if flat.is_convex else jnp.minimum(balanced, first)  # or a step could pass a sphere's centre
 
 
 def _terms(z: jax.Array, value: jax.Array, jacobian: jax.Array, scale: jax.Array, peak: jax.Array) -> jax.Array:

@@ -6,7 +6,8 @@
 | `auto_eg` | a costly F, a cycle, or many variables | progress is slow |
 | Newton, from a near miss and then from the start | stiff problems and active constraints | it stalls |
 | restoration, and Newton again | `Constraints` that may not be feasible | it stalls |
-| `auto_eg` again | what Newton's method cannot do | the budget is spent |
+| `auto_eg` in units measured afresh | a few variables, on a cycle | progress is slow |
+| `auto_eg` in the user's units | what is left | the budget is spent |
 
 A given method replaces them all. With the default tolerance a check follows each, and the last is run again
 from a candidate that the check refutes.
@@ -45,6 +46,7 @@ _MAX_QUICK_DENSE = 128  # past this, a few Krylov cycles cost less than factoris
 _FEW_VARIABLES = 2  # up to this, `auto_eg` has so little memory that its steps are cheap too
 _CHEAP_PATIENCE, _ANDERSON_PATIENCE = 62, 100  # evaluations for each tenfold fall of the residual
 _MAX_QUICK_NEWTON = 128  # up to this, Newton's method costs less than a failed run of `auto_eg`
+_MAX_RESCALED = 16  # variables
 _COSTLY = 150  # operations a variable; about what a step of `auto_eg` costs besides F
 _SMALL_WORK = 1e6  # starts x variables^3, for which a quick check saves less than it costs to compile
 
@@ -60,8 +62,19 @@ class Stage(NamedTuple):
     setting: int | None = None  # a method's patience, or whether Newton's method sets out from the start
 
 
-def _default_stages(problem: Problem, size: int) -> list[Stage]:
-    is_cheap, not_yet = problem.operator.cost < _COSTLY * size, (*_UNSOLVED, Status.PRECISION_LIMIT)
+def _is_cheap(problem: Problem, size: int) -> bool:
+    return problem.operator.cost < _COSTLY * size
+
+
+def _can_rescale(problem: Problem, like: Tree) -> bool:
+    """Whether a Jacobian costs next to nothing, and no domain fixes the metric."""
+    size = trees.size(like)
+    is_small = 1 < size <= _MAX_RESCALED and _is_cheap(problem, size)
+    return is_small and problem.terms is None and problem.operator.derivative(like) is not None
+
+
+def _default_stages(problem: Problem, size: int, rescales: bool) -> list[Stage]:
+    is_cheap, not_yet = _is_cheap(problem, size), (*_UNSOLVED, Status.PRECISION_LIMIT)
     # On a sphere, optimistic steps can overshoot the centre and settle on a saddle.
     starts_cheaply = is_cheap and size > _FEW_VARIABLES and problem.is_convex
     cheap = [Stage(OPTIMISTIC, not_yet, _CHEAP_PATIENCE + size // 8)] if starts_cheaply else []
@@ -75,7 +88,8 @@ def _default_stages(problem: Problem, size: int) -> list[Stage]:
     patience = _ANDERSON_PATIENCE + 5 * size if not is_cheap else _ANDERSON_PATIENCE * (1 if cheap else 4)
     middle = [Stage(auto_eg(), not_yet, patience)]
     middle = [] if cheap and size <= _MAX_QUICK_NEWTON else middle
-    return [*cheap, *middle, Stage(Newton, (*_MISSED, Status.PRECISION_LIMIT), False), from_start, last]
+    remeasured = [Stage(auto_eg(), _UNSOLVED, 4 * _ANDERSON_PATIENCE)] if rescales else []
+    return [*cheap, *middle, Stage(Newton, (*_MISSED, Status.PRECISION_LIMIT), False), from_start, *remeasured, last]
 
 
 def _with_checks(stages: list[Stage], size: int, count: int) -> list[Stage]:
@@ -93,8 +107,8 @@ def _with_checks(stages: list[Stage], size: int, count: int) -> list[Stage]:
 def run_stages(problem: Problem, method: Any, items: Item, mesh: Mesh | None) -> Solution:
     """The solution for each item, by the given method or, if that is None, by the default stages."""
     like = trees.row_like(items.start)
-    size = trees.size(like)
-    stages = _default_stages(problem, size) if method is None else [Stage(method, (RUNNING,))]
+    size, rescales = trees.size(like), method is None and _can_rescale(problem, like)
+    stages = _default_stages(problem, size, rescales) if method is None else [Stage(method, (RUNNING,))]
     if problem.tol is None:
         stages = _with_checks(stages, size, count_rows(items.start))
     if method is not None and problem.least_violation is not None and size <= MAX_DENSE:
@@ -110,7 +124,8 @@ def run_stages(problem: Problem, method: Any, items: Item, mesh: Mesh | None) ->
         elif isinstance(kind, Solver):
             program = Check(Precise.of(problem, like), kind)
         else:
-            return engine.run(Iteration(problem, kind, setting if method is None else None), **work)
+            patience = setting if method is None else None
+            return engine.run(Iteration(problem, kind, patience, rescales and kind is auto_eg()), **work)
         with program.precise.precision():
             return engine.run(program, **work)
 

@@ -122,3 +122,12 @@ def test_small_linear_algebra(size, x64):
     direct, by_krylov, definite = jax.jit(jax.vmap(answers))(matrices, symmetric)
     np.testing.assert_allclose([direct, by_krylov], [np.linalg.solve(matrices, target)] * 2, rtol=1e-6, atol=1e-8)
     np.testing.assert_array_equal(definite, np.linalg.eigvalsh(symmetric)[:, 0] > size**0.5 / 2)
+
+
+@pytest.mark.parametrize("problem", [mso.problems.quadratic(), mso.problems.forsaken()], ids=lambda p: p.name)
+def test_units_hardly_change_the_effort_on_a_cycle(problem, key, x64):
+    starts, uneven = problem.box.sample(key, 100), 10 ** np.random.default_rng(0).uniform(-3, 3, (100, 2))
+    F = lambda z, unit: problem.operator(z / unit) / unit
+    even, scaled = (mso.solve_batch(F, starts * unit, args=(unit,), args_axes=0) for unit in (uneven**0, uneven))
+    assert even.converged.all() and scaled.converged.mean() >= 0.97
+    assert np.median(scaled.evals) < 2 * np.median(even.evals)

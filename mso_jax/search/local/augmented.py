@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from optax.tree import where
 
 from mso_jax._core import trees
@@ -148,7 +147,7 @@ class AugmentedDescent(Constrained, Minimiser):
             stiffness = trees.divide(factor * size, at.sizes**2)
             return examine_minimum(lambda y: f(y) + self.limits.penalty(y, multipliers, stiffness), self.space, x)
 
-        verdicts = jax.tree.map(jnp.asarray, jax.vmap(with_stiffness)(np.array(_TESTED_STIFFNESS, x.dtype)))
+        verdicts = jax.tree.map(jnp.asarray, jax.vmap(with_stiffness)(jnp.array(_TESTED_STIFFNESS, x.dtype)))
         best = jnp.argmax(verdicts.regular.astype(jnp.int32) + (verdicts.regular & verdicts.polished))
         verdict = jax.tree.map(lambda column: column[best], verdicts)
         reach, evals = verdict.reach + self.limits.play(x, at), verdicts.evals.sum() + 2 * self.space.size + 4
