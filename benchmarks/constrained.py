@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from scipy.optimize import minimize
+from tqdm import tqdm
 
 import mso_jax as mso
 from benchmarks.timing import duration, row, side_by_side, table
@@ -56,7 +57,7 @@ def hock_schittkowski(pattern=r"HS\d+"):
     import sif2jax
 
     problems = {p.name: p for p in sif2jax.constrained_minimisation_problems if re.fullmatch(pattern, p.name)}
-    results = {name: _hock_schittkowski(problem) for name, problem in problems.items()}
+    results = {name: _hock_schittkowski(problem) for name, problem in tqdm(problems.items(), disable=None)}
     header = "problems", "SLSQP at the published optimum", "mso_jax at that or SLSQP's", "of which CONVERGED", "missed"
     table("Hock-Schittkowski problems from sif2jax, float64, feasible to 1e-6", *header)
     theirs, ours, solutions = zip(*results.values())

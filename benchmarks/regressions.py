@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import sys
 import time
 from typing import Any, NamedTuple
 
@@ -144,7 +145,7 @@ def soundness(names=MODELS, widths=(2, 10, 100), dtypes=("float32", "float64")):
     )
     for dtype, as_fit in itertools.product(dtypes, (True, False)):
         counts = np.zeros(5, int)
-        for (_, problem), times in itertools.product(regressions(names), widths):
+        for (name, problem), times in itertools.product(regressions(names), widths):
             fit, box = mso.least_squares(problem.residuals), problem.box(times)
             with jax.enable_x64(dtype == "float64"):
                 found = mso.find_minima(fit if as_fit else fit.__call__, box, jax.random.key(times), max_evals=300_000)
@@ -153,5 +154,7 @@ def soundness(names=MODELS, widths=(2, 10, 100), dtypes=("float32", "float64")):
                 sum(problem.descends_from(point, box) for point in found.points),
                 problem.is_certified(best),
             )
+            if false or (found.complete and not certified):
+                print(f"{name} in a box of {times} times the answer: {false} false; {found}", file=sys.stderr)
             counts += [1, len(found), false, certified, found.complete and not certified]
         row("least_squares" if as_fit else "plain", dtype, *counts)

@@ -12,7 +12,7 @@ from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.learned.family import Family
 from mso_jax.search.clusters import cluster_points
-from mso_jax.search.entries import SPACING, Chart
+from mso_jax.search.entries import Chart
 from mso_jax.search.equilibria import find_equilibria
 from mso_jax.search.found import Ending, Minima
 from mso_jax.search.minima import find_minima
@@ -36,7 +36,7 @@ def merge(family: Family, ends: Tree, size: int | None) -> Minima:
 
 def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | None) -> Any:
     """The verified solutions near the clusters. Each one's share is that of the ends which lie nearest to it."""
-    clusters = cluster_points(family.domain, ends, family.embed, size and _CLUSTERS_PER_ROW * size, SPACING / 2)
+    clusters = cluster_points(family.domain, ends, family.embed, size and _CLUSTERS_PER_ROW * size)
     found = search_of(family)(key, (task,), starts=clusters.points, explore=False, size=size)
     rows = clusters.points, clusters.shares, found.points
     chart = Chart.of(Space.of(family.domain), family.embed)

@@ -19,6 +19,8 @@ Embedding = Callable[[Tree], jax.Array]
 SPACING = 0.02
 """Between the points that stand for a continuum, as a share of the span."""
 
+_QUIET = 1e-3  # of a continuum's height above the lowest minimum: more noise in f than this could hide a slope
+
 
 class Kind:
     """What a point is. These are plain numbers, because they fill arrays."""
@@ -56,7 +58,8 @@ class Entries(NamedTuple):
         """Which entries belong in the result."""
         xp, solutions = namespace(self.values), self.kinds >= Kind.ISOLATED
         lowest = xp.min(xp.where(solutions, self.values + self.noise, np.inf), initial=np.inf)
-        return solutions & ((self.kinds < Kind.PLATEAU) | (self.values - self.noise <= lowest))
+        is_level = (self.kinds == Kind.CONTINUUM) & (self.noise < _QUIET * (self.values - lowest))
+        return solutions & ((self.kinds == Kind.ISOLATED) | is_level | (self.values - self.noise <= lowest))
 
 
 @jax.tree_util.register_dataclass

@@ -23,7 +23,7 @@ _SHRINKING, _MOST_RADII = 16, 7
 _PROBES = 3
 _WIDEST_ROUNDING = 0.03  # of the span
 _FIRM = 0.2  # of the span: the worst case of what noise does to a solution, several times the usual one
-_LEAST_PIVOT = 50  # roundings: on a continuum, rounding alone can make the least one positive
+_LEAST_CURVATURE = 400  # roundings: along a valley or a continuum, rounding alone can make it positive
 
 
 class Verdict(NamedTuple):
@@ -130,7 +130,7 @@ def examine_minimum(f: Callable[[jax.Array], jax.Array], space: Space, x: jax.Ar
         unit = jnp.where(pinned.all(), 1, trees.largest(hessian))
         hessian = hessian / unit + (eye - face)
         upper = jnp.linalg.cholesky(hessian).T
-        compliance = face @ _inverse(upper)
+        compliance = face @ (inverse := _inverse(upper))
 
         def change_at(probe: jax.Array) -> jax.Array:
             tangent, (_, there, _) = slopes(probe)
@@ -141,7 +141,8 @@ def examine_minimum(f: Callable[[jax.Array], jax.Array], space: Space, x: jax.Ar
         model = _Model(upper @ face, compliance, (gradient / unit) @ compliance, 0)
         held, polished, reach, probes = _certify(space, x, model, change_at)
         clear_face = trees.largest(face @ face - face) < 0.01  # one that is only just active is no projector
-    definite = jnp.all(jnp.diag(upper) ** 2 > _LEAST_PIVOT * epsilon * jnp.diag(hessian))
+    # Each coordinate's curvature, over what is left of it when the others may follow. Pivots alone can miss a valley.
+    definite = jnp.all(jnp.diag(hessian) * jnp.sum(inverse**2, axis=1) < 1 / (_LEAST_CURVATURE * epsilon))
     tiny = jnp.all(
         jnp.abs(jnp.sum(compliance * model.residual[None], axis=1)) <= 4 * epsilon * (jnp.abs(x) / span + 0.01)
     )

@@ -44,7 +44,12 @@ class Proposal(NamedTuple):
 def length(vector: jax.Array) -> jax.Array:
     """The Euclidean norm, with no overflow or underflow in the squares."""
     largest = trees.largest(vector)
-    return largest * trees.norm(trees.divide(vector, largest))
+    return largest * jnp.maximum(trees.norm(trees.divide(vector, largest)), 1)  # near overflow, 1 / largest is 0
+
+
+def _change(columns: jax.Array, error: jax.Array) -> jax.Array:
+    """The most that this error in the point does to each residual."""
+    return jnp.sum(jnp.abs(columns) * error[:, None], axis=0)
 
 
 def _least_squares(columns: jax.Array, target: jax.Array) -> jax.Array:
@@ -86,6 +91,9 @@ class GaussNewton(LocalMethod):
         except TypeError:  # a custom_vjp has no forward derivative
             jacobian, residual = jax.jacrev(lambda x: (self.residual(x),) * 2, has_aux=True)(x)
             return residual, jacobian.T
+
+    def _terms(self, x: jax.Array) -> jax.Array:
+        return jnp.abs(x) + 0.01 * self.space.span(x)
 
     def init(self, item: Start) -> State:
         point = self.space.project(item.point)
@@ -183,10 +191,26 @@ class Fit(GaussNewton, Minimiser):
         return (gain > 0) | ((jnp.abs(proposal.promise) < rounding) & (gain > -rounding))
 
     def _is_over(self, state: State, proposal: Proposal, gain: jax.Array, accepted: jax.Array) -> jax.Array:
-        return (jnp.abs(proposal.promise) < trees.epsilon(gain)) & (gain < 4 * trees.epsilon(gain))
+        levelled = (jnp.abs(proposal.promise) < trees.epsilon(gain)) & (gain < 4 * trees.epsilon(gain))
+        return levelled | self._is_exact(state.point, state.residual, state.columns, roundings=0.5)
+
+    def _is_exact(self, x: jax.Array, residual: jax.Array, columns: jax.Array, roundings: float) -> jax.Array:
+        return length(residual) <= roundings * length(_change(columns, trees.epsilon(x) * self._terms(x)))
 
     def result(self, state: State, item: Start) -> Outcome:
         return Outcome(self.space.wrap(state.point), state.length**2, state.start_length**2, state.settled, state.steps)
+
+    @property
+    def evals_per_check(self) -> int:
+        return 2 * super().evals_per_check
+
+    def examine(self, x: jax.Array) -> Verdict:
+        """An exact fit is also tested as a root, which does not square the condition number as the Hessian does."""
+        as_minimum, (residual, columns) = super().examine(x), self._linearise(x)
+        as_zero = examine_zero(self.space, x, residual, columns.T, self.residual, jnp.zeros_like(residual))
+        is_exact = self._is_exact(x, residual, columns, roundings=2)
+        verdict = where(is_exact & as_zero.regular, as_zero, as_minimum)
+        return verdict._replace(evals=as_minimum.evals + as_zero.evals)
 
 
 @jax.tree_util.register_dataclass
@@ -204,14 +228,11 @@ class RootFinder(GaussNewton):
 
     def _explained(self, state: State, error: jax.Array) -> jax.Array:
         """Whether an error of this size in the point accounts for every equation's residual."""
-        return jnp.all(jnp.abs(state.residual) <= jnp.sum(jnp.abs(state.columns) * error[:, None], axis=0))
+        return jnp.all(jnp.abs(state.residual) <= _change(state.columns, error))
 
     def _is_near_zero(self, state: State) -> jax.Array:
         epsilon = trees.epsilon(state.point)
         return self._explained(state, epsilon**0.5 * self._terms(state.point)) | (state.length < 16 * epsilon)
-
-    def _terms(self, x: jax.Array) -> jax.Array:
-        return jnp.abs(x) + 0.01 * self.space.span(x)
 
     def _is_over(self, state: State, proposal: Proposal, gain: jax.Array, accepted: jax.Array) -> jax.Array:
         exact = self._explained(state, self.space.resolution(state.point) / 2)
@@ -252,7 +273,7 @@ class RootFinder(GaussNewton):
 
     def _slack(self, x: jax.Array, columns: jax.Array) -> jax.Array:
         """What the rounding of other equations can add to each, through the point."""
-        return jnp.sum(jnp.abs(columns) * (trees.epsilon(x) ** 0.5 * self._terms(x))[:, None], axis=0)
+        return _change(columns, trees.epsilon(x) ** 0.5 * self._terms(x))
 
     def _rounding(self, x: jax.Array, residual: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The rounding error of each equation, and whether one is zero all over a region, as by underflow.
@@ -269,7 +290,7 @@ class RootFinder(GaussNewton):
         errors = jnp.where(jnp.isfinite(errors), errors, 0).reshape(2, 3, -1)
         # A jump or a kink shows on one side only, so the smaller side counts.
         measured = errors[:, :2].min(axis=0).max(axis=0)
-        from_point = jnp.sum(jnp.abs(columns) * (epsilon * self._terms(x))[:, None], axis=0)
+        from_point = _change(columns, epsilon * self._terms(x))
         moved = jnp.any(jnp.abs(moves[2::3]) > far[None] / 4, axis=1)
         vanishes = moved[:, None] & (values[2::3] == 0) & self._can_underflow()[None]
         return measured + from_point, vanishes.any()
