@@ -142,6 +142,10 @@ class Domain(Penalty):
         """The corners of the smallest box around the set."""
         return np.full(self.shape, -np.inf), np.full(self.shape, np.inf)
 
+    def bounds_like(self, x: jax.Array) -> list[jax.Array]:
+        """`bounds`, in the dtype and shape of x."""
+        return [jnp.broadcast_to(jnp.asarray(corner, x.dtype), x.shape) for corner in self.bounds()]
+
     def diameter(self) -> Any:
         """The largest distance between two points of the set, or a bound on it."""
         lower, upper = self.bounds()
@@ -149,7 +153,7 @@ class Domain(Penalty):
 
     def from_unit(self, u: jax.Array) -> jax.Array:
         """Maps a uniform point of the unit cube to the set. The default projects a uniform point of `bounds`."""
-        lower, upper = (jnp.broadcast_to(jnp.asarray(corner, u.dtype), u.shape) for corner in self.bounds())
+        lower, upper = self.bounds_like(u)
         return self.project(lower + u * (upper - lower))
 
     def sample(self, key: jax.Array, n: int | None = None) -> jax.Array:

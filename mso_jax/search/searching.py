@@ -21,6 +21,7 @@ from mso_jax.search import tasks
 from mso_jax.search.driver import Budget, drive
 from mso_jax.search.entries import Chart, Embedding, Entries, Kind, is_spread
 from mso_jax.search.found import Effort, Ending
+from mso_jax.search.job import Job, map_tasks
 from mso_jax.search.limits import Limits
 from mso_jax.search.local.base import LocalMethod, Task
 from mso_jax.search.local.descent import Descent
@@ -146,9 +147,7 @@ def search(method: LocalMethod, own_args: OwnArgs | None, request: Request, desc
     if request.size is None:
         return survey(Workbench(method, chart, budget, request.mesh), request, describe)
     starts = None if request.starts is None else _own_starts(method.space, request.starts, request.count_tasks())
-    job = tasks.Job.of(
-        method, chart, own_args, starts, request.key, budget, request.size, request.explore, request.mesh
-    )
+    job = Job.of(method, chart, own_args, starts, request.key, budget, request.size, request.explore, request.mesh)
     entries, effort = tasks.search_all(job, budget, request.progress)
     return _listing_of_tasks(method, job.tasks, entries, effort, describe, own_args is None)
 
@@ -217,7 +216,7 @@ def _list_tasks(
         details = jax.vmap(lambda x: describe(method.for_task(task), x))(points)
         return _ranked(method.space, found, details, spent)
 
-    listing = tasks.map_tasks(one, (own, entries, effort))
+    listing = map_tasks(one, (own, entries, effort))
     return jax.tree.map(lambda column: column[0], listing) if single else listing
 
 

@@ -79,10 +79,7 @@ class Restoration(LaneProgram):
     def of(cls, problem: Problem, like: Tree, restarts: bool) -> "Restoration":
         assert problem.least_violation is not None
         alone = Problem(problem.least_violation, _sets_only(problem.terms), None, _UNLIMITED, 0)
-        terms = jax.tree.map(lambda x: jnp.asarray(x, trees.scalar_dtype(like)), problem.terms)
-        return cls(
-            dataclasses.replace(problem, terms=terms), newton.Newton(Precise.of(alone, like), np.False_), restarts
-        )
+        return cls(problem.in_dtype_of(like), newton.Newton(Precise.of(alone, like), np.False_), restarts)
 
     @property
     def precise(self) -> Precise:

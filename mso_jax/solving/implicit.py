@@ -74,7 +74,7 @@ def _off_the_bounds(part: Any, subtree: Tree) -> Tree:
     def leaf(x: jax.Array) -> jax.Array:
         if not isinstance(part, domains.Box | domains.Simplex):
             return jnp.zeros_like(x)
-        lower, upper = (jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in part.bounds())
+        lower, upper = part.bounds_like(x)
         tiny = trees.epsilon(x) * jnp.abs(x) + float(jnp.finfo(x.dtype).tiny) ** 0.5
         return jnp.where(x <= lower, tiny, 0) - jnp.where(x >= upper, tiny, 0)
 

@@ -43,10 +43,9 @@ class Precise:
         is_wide = trees.epsilon(like) > 1e-10 and operator.can_widen and jax.default_backend() in ("cpu", "gpu")
         terms = problem.terms
         if is_wide:
-            terms = jax.tree.map(lambda x: jnp.asarray(x, trees.scalar_dtype(like)), problem.terms)
-            problem = dataclasses.replace(problem, terms=terms)  # the set stays that of the start's dtype
+            problem = problem.in_dtype_of(like)
             with jax.enable_x64():
-                terms = jax.tree.map(widening.widen, terms)
+                terms = jax.tree.map(widening.widen, problem.terms)
                 operator, derivative = operator.widened(), derivative and derivative.widened()
         return cls(problem, terms, operator, derivative, trees.size(like), is_wide, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 

@@ -40,6 +40,11 @@ class Problem:
     def is_convex(self) -> bool:
         return all(getattr(part, "convex", True) for part in domains.parts(self.terms))
 
+    def in_dtype_of(self, like: Tree) -> "Problem":
+        """With its set held in the start's dtype, so that it stays the same set when float64 is turned on."""
+        terms = jax.tree.map(lambda x: jnp.asarray(x, trees.scalar_dtype(like)), self.terms)
+        return dataclasses.replace(self, terms=terms)
+
     def so_far(self, item: Item) -> Solution:
         if item.so_far is not None:
             return item.so_far

@@ -19,12 +19,8 @@ def _ramp(x: jax.Array, width: jax.Array) -> jax.Array:
     return jnp.where(x > 0, larger, width * (width / larger))
 
 
-def _bounds(box: Box, x: jax.Array) -> list[jax.Array]:
-    return [jnp.broadcast_to(jnp.asarray(bound, x.dtype), x.shape) for bound in (box.lower, box.upper)]
-
-
 def _in_box(box: Box, x: jax.Array, width: jax.Array) -> jax.Array:
-    lower, upper = _bounds(box, x)
+    lower, upper = box.bounds_like(x)
 
     def excess(distance: jax.Array, bound: jax.Array) -> jax.Array:
         return jnp.where(jnp.isfinite(bound), _ramp(jnp.where(jnp.isfinite(bound), distance, 0), width), 0)
@@ -61,7 +57,7 @@ def room(terms: Terms, point: Tree) -> Tree:
     def of_array(part: Any, x: jax.Array) -> jax.Array:
         if type(part) is not Box:
             return jnp.full_like(x, type(part) is Simplex)
-        lower, upper = _bounds(part, x)
+        lower, upper = part.bounds_like(x)
         return jnp.where(jnp.isfinite(lower) | jnp.isfinite(upper), upper - lower, 0)
 
     return domains.map_parts(lambda part, subtree: jax.tree.map(lambda x: of_array(part, x), subtree), terms, point)

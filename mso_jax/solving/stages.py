@@ -4,9 +4,9 @@
 | --- | --- | --- |
 | optimistic steps | a cheap F | progress is slow |
 | `auto_eg` | a costly F, a cycle, or many variables | progress is slow |
+| `auto_eg` in fresh units | a few variables (where `auto_eg` was skipped, after Newton) | progress is slow |
 | Newton, from a near miss and then from the start | stiff problems and active constraints | it stalls |
 | restoration, and Newton again | `Constraints` that may not be feasible | it stalls |
-| `auto_eg` in units measured afresh | a few variables, on a cycle | progress is slow |
 | `auto_eg` in the user's units | what is left | the budget is spent |
 
 A given method replaces them all. With the default tolerance a check follows each, and the last is run again
@@ -88,8 +88,9 @@ def _default_stages(problem: Problem, size: int, rescales: bool) -> list[Stage]:
     patience = _ANDERSON_PATIENCE + 5 * size if not is_cheap else _ANDERSON_PATIENCE * (1 if cheap else 4)
     middle = [Stage(auto_eg(), not_yet, patience)]
     middle = [] if cheap and size <= _MAX_QUICK_NEWTON else middle
-    remeasured = [Stage(auto_eg(), _UNSOLVED, 4 * _ANDERSON_PATIENCE)] if rescales else []
-    return [*cheap, *middle, Stage(Newton, (*_MISSED, Status.PRECISION_LIMIT), False), from_start, *remeasured, last]
+    newton = [Stage(Newton, (*_MISSED, Status.PRECISION_LIMIT), False), from_start]
+    remeasured = [Stage(auto_eg(), (TOO_SLOW,), 4 * _ANDERSON_PATIENCE)] if rescales else []
+    return [*cheap, *(middle + remeasured + newton if middle else newton + remeasured), last]
 
 
 def _with_checks(stages: list[Stage], size: int, count: int) -> list[Stage]:

@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from mso_jax._core.programs import entries
+from mso_jax._core.programs import entries, rewritten, transformed
 from mso_jax.engine import cpu
-from mso_jax.engine.cpu.lapack import rewritten
 
 _MOST_TERMS, _MOST_ENTRIES = 4, 256  # in each sum, and in the product
 
@@ -31,13 +30,7 @@ def with_small_products(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
 def vmap_small(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.vmap(function)`, with the same rewriting, for code that does not run in the engine."""
-
-    def one_row(*args: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = core.jaxpr_as_fun(with_small_products(traced))(*jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return jax.vmap(one_row)
+    return jax.vmap(transformed(function, with_small_products))
 
 
 def _written_out(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
