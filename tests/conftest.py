@@ -9,10 +9,14 @@ import jax
 import pytest
 from jax._src import compiler
 
-from tests.helpers import QUICK_COMPILING
+from tests.helpers import QUICK_COMPILING, UNOPTIMISED
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# Tracing makes many objects and little garbage, and source locations only slow the compiler down.
+gc.set_threshold(100_000)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 _MAPS, _MOST_MAPS = pathlib.Path("/proc/self/maps"), 35_000
 
@@ -23,7 +27,8 @@ def pytest_runtest_protocol(item):
     usual = compiler.get_compile_options
 
     def quick(*args, env_options_overrides=None, **others):
-        return usual(*args, env_options_overrides=(env_options_overrides or {}) | QUICK_COMPILING, **others)
+        options = env_options_overrides | UNOPTIMISED if env_options_overrides else QUICK_COMPILING
+        return usual(*args, env_options_overrides=options, **others)
 
     with pytest.MonkeyPatch.context() as patch:
         if jax.default_backend() == "cpu" and not item.get_closest_marker("optimised"):

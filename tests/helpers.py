@@ -7,8 +7,13 @@ import optax
 import mso_jax as mso
 from mso_jax.engine import cpu
 
-# Together these can lose the gradient of a `max` or `min`, so a test that needs one is marked `optimised`.
-QUICK_COMPILING = cpu.compiler_options(arrays=1) | cpu.compiler_options(optimised=False)
+UNOPTIMISED = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+# With the older emitters, unoptimised code can lose the gradient of a `max`. A test that needs one is `optimised`.
+QUICK_COMPILING = cpu.compiler_options(arrays=1) | UNOPTIMISED
 
 # A new method is a new row. Each is (factory, keyword arguments) for an F with L near 1.
 METHODS = {

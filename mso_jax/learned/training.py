@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from mso_jax._core import trees
 from mso_jax._core.checks import check_between
 from mso_jax.learned.checkpoint import recorded_settings
 from mso_jax.learned.family import Family
@@ -166,6 +167,8 @@ def _solve(trainer: Trainer, batch: int, size: int) -> Solved:
 
 def _trial(trainer: Trainer) -> Solved:
     """Some tasks, solved with the shortest list that holds their isolated solutions."""
+    if not trainer.family.is_game:  # an error should name the objective, and not the search's f
+        jax.eval_shape(trainer.family.value, trainer.family.space.center, trees.row_like(trainer.examples))
     for size in _LIST_SIZES:
         trial = _solve(trainer, 0, size)
         if np.mean(trial.overflows & ~trial.has_continuum) <= _RARE / 4:

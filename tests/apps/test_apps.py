@@ -94,9 +94,8 @@ def test_bad_arguments_are_named(call, names, key):
 @pytest.mark.parametrize(
     "family", [max_cut_family(5), sparse_family(np.random.default_rng(0).normal(size=(2, 4)))], ids=["cut", "sparse"]
 )
-@pytest.mark.optimised
 def test_families_train_and_reach_the_best_minimum(family, key):
-    prox = mso.train_prox(family, key, steps=300, width=32, blocks=2, batch_tasks=16, rollout_steps=2, progress=False)
+    prox = mso.train_prox(family, key, loss="proximal", steps=300, width=32, blocks=1, batch_tasks=16, rollout_steps=2)
     task = family.sample_task(jax.random.key(5))
     exact = mso.find_minima(family.objective, family.domain, key, (task,), embed=family.embed)
     assert prox.losses[-50:].mean() < prox.losses[:10].mean()

@@ -15,8 +15,6 @@ from mso_jax.apps.symmetry.shape import Shape
 TURN, SHIFT = Rotation.random(rng=0).as_matrix(), np.array([3.0, -40, 7])
 BOX = trimesh.creation.box((1, 2, 3))
 
-pytestmark = pytest.mark.optimised
-
 
 def posed(mesh, **options):
     return find_symmetry(mesh.vertices @ TURN.T + SHIFT, mesh.faces, **options)
@@ -45,6 +43,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("method", ["search", "learned"])
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.optimised
 def test_counts(name, method):
     mesh, planes, axes = SHAPES[name]
     found = posed(mesh, method=method)
@@ -186,6 +185,7 @@ def test_training_on_a_folder(tmp_path, capsys):
     assert "3 mirror planes at tolerance 0.003" in capsys.readouterr().out
 
 
+@pytest.mark.optimised
 def test_real_meshes(data):
     hits = []
     for name, vertices, faces, listed, axis in benchmark.clear_cut(data / "meshes", seed=1):
@@ -208,6 +208,7 @@ def principal_mirrors(vertices, faces):
     return sum(misses <= 0.002 for misses in benchmark.independent_misses(vertices, faces, planes, 3000))
 
 
+@pytest.mark.optimised
 def test_real_formats(data):
     # Shapes with equal moments: cubes, a cube with a corner piece, two cubes in a row, a ball, and a chiral knot.
     counts = dict.fromkeys(["box.obj", "cube.glb", "comments.off", "negative_indices.obj"], 9)

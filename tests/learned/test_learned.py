@@ -37,7 +37,6 @@ def prox():
     return mso.train_prox(WELLS, jax.random.key(0), steps=500, **SMALL)
 
 
-@pytest.mark.optimised
 def test_finds_both_minima_of_an_unseen_task(prox, key):
     np.testing.assert_allclose(np.sort(prox.find_minima(1.234, key).points), [-1.234, 1.234], rtol=1e-6)
     rough = prox.find_minima(1.234, key, polish=False)
@@ -69,7 +68,6 @@ def test_gradients_through_a_mapped_rollout(prox):
     np.testing.assert_allclose(jax.grad(lambda tasks: ends(tasks).sum())(tasks), by_differences, rtol=0.03)
 
 
-@pytest.mark.optimised
 def test_the_default_weight_keeps_every_basin(key):
     f = lambda x, t: (x[0] ** 2 + x[1] - t[0]) ** 2 + (x[0] + x[1] ** 2 - t[1]) ** 2
     family = mso.Family(f, mso.Box([-5, -5], [5, 5]), lambda key: jax.random.uniform(key, (2,), minval=6, maxval=12))
@@ -77,14 +75,12 @@ def test_the_default_weight_keeps_every_basin(key):
     assert len(found) == 4 and found.shares.min() > 0.1
 
 
-@pytest.mark.optimised
 def test_tilted_wells_keep_their_higher_minima(key):
     f = lambda x, tilt: jnp.sum((x**2 - 1) ** 2 + tilt * x)
     family, tilts = mso.Family(f, mso.Box([-2, -2], [2, 2])), np.random.default_rng(0).uniform(-0.5, 0.5, (4096, 2))
     assert len(mso.train_prox(family, key, tasks=tilts, steps=1500, **SMALL).find_minima([0.03, -0.04], key)) == 4
 
 
-@pytest.mark.optimised
 def test_soft_thresholding(key):
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
     prox, x = (
@@ -324,6 +320,7 @@ def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
         mso.load_prox(tmp_path / "run", family)
 
 
+@pytest.mark.optimised  # as the other process is
 def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
     path, options = tmp_path / "run", {**NARROW, "steps": 999}
     script = f"""
