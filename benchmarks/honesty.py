@@ -91,13 +91,13 @@ def outcomes(count, size, dtype, bounded, method=None, seed=0, max_evals=3000):
     return task["kind"], np.asarray(solved.converged), is_right
 
 
-def solves():
+def solves(seed=1):
     header = "method", "dtype", "solves", "with a solution", "of which solved", "falsely converged"
     table("Generated solves of 2 to 150 variables, with and without bounds", *header)
     default = [(12, 150, False), (1500, 8, False), (1000, 8, True), (5000, 3, True), (20_000, 2, False)]
     methods = {"default": (None, default), "auto_eg": (mso.auto_eg(), [(25_000, 2, False)])}
     for (name, (method, groups)), dtype in itertools.product(methods.items(), ("float32", "float64")):
-        runs = [outcomes(count, size, dtype, bounded, method) for count, size, bounded in groups]
+        runs = [outcomes(count, size, dtype, bounded, method, seed) for count, size, bounded in groups]
         kind, converged, is_right = map(np.concatenate, zip(*runs))
         solvable = kind < len(SOLVABLE)
         share = f"{np.mean((converged & is_right)[solvable]):.1%}"

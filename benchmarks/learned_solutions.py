@@ -49,20 +49,20 @@ def miss_at_the_far_end(slope, task, steps=400):
     return jax.lax.fori_loop(0, steps, step, jnp.stack([0 * slope, slope]))[0]
 
 
-def shooting(count=1024):
+def shooting(count=256):
     """Each search gets the fewest starts, of a rising series, that reach 98% of the solutions."""
-    draw = lambda key: jax.random.uniform(key, (2,), minval=jnp.array([20, -2]), maxval=jnp.array([120, 2]))
-    family = mso.Family(mso.least_squares(miss_at_the_far_end), mso.Box(-22, 22), draw)
+    draw = lambda key: jax.random.uniform(key, (2,), minval=jnp.array([20, -2]), maxval=jnp.array([100, 2]))
+    family = mso.Family(mso.least_squares(miss_at_the_far_end), mso.Box(-20, 20), draw)
     (training, prox), unseen = timed(lambda: mso.train_prox(family, KEY)), unseen_tasks(family, count)
     search = lambda **options: mso.find_minima(family.objective, family.domain, KEY, (unseen,), args_axes=0, **options)
     zeros = lambda found: np.where(found.values < 1e-6, found.points, np.nan)
-    truth = zeros(search(size=16, starts=np.linspace(-22, 22, 256), explore=False))
-    learned = jax.jit(jax.vmap(lambda task: prox.find_minima(task, KEY, size=8)))
-    from_grid = lambda starts: search(size=8, starts=np.linspace(-22, 22, starts), explore=False)
-    starts = next(n for n in (8, 16, 32, 64, 128) if recall(zeros(from_grid(n)), truth, 0.01) >= 0.98)
+    truth = zeros(search(size=12, starts=np.linspace(-20, 20, 256), explore=False))
+    learned = jax.jit(jax.vmap(lambda task: prox.find_minima(task, KEY, size=12)))
+    from_grid = lambda starts: search(size=12, starts=np.linspace(-20, 20, starts), explore=False)
+    starts = next(n for n in (16, 32, 64, 128, 256) if recall(zeros(from_grid(n)), truth, 0.01) >= 0.98)
     calls = {
         "learned and polished": lambda: learned(unseen),
-        "the default search": lambda: search(size=8),
+        "the default search": lambda: search(size=12),
         f"the search from a grid of {starts}": lambda: from_grid(starts),
     }
     timings = side_by_side(*calls.values(), least=1)

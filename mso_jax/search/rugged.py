@@ -34,6 +34,7 @@ _CROWDED = 0.3  # the share of starts that were alone in reaching their minimum
 _MOST_SWEEPS = 4  # in a round
 _MOST_SEED_SAMPLES = 8192
 _MOST_RUNS = 256
+_REVISITS, _REVISIT_DECADES = 0.4, (-3, -1)  # a share of the runs, and their first steps over the span
 _FINEST_ROUGH, _FINEST_SMOOTH = 3e-12, 1e-3  # of the span: the step at which descent takes over from evolution
 _LEAST_ROUNDS = 3  # of evolution, before a rough search may end
 _HOPELESS = 0.03  # the spread of a run's values, over their distance from the lowest known
@@ -146,6 +147,13 @@ class RuggedSurvey(Survey):
         return min(self.bench.allowance, 0.7 * self.bench.budget.evals_left)
 
     def _seeds(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where runs of evolution begin, and their first steps. Some look for a lower ripple beside a good minimum."""
+        points, span = self._good_minima(self._random.binomial(count, _REVISITS))
+        seeds = [(points, span * 10 ** self._random.uniform(*_REVISIT_DECADES, (len(points), 1)))]
+        seeds += [self._new_seeds(count - len(points))] if len(points) < count else []
+        return np.vstack([points for points, _ in seeds]), np.vstack([steps for _, steps in seeds])
+
+    def _new_seeds(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Samples that are far from any better one, and so probably in a basin of their own; and their first steps."""
         space, best = self.bench.space, self._best()
         points, values = self._evaluate(self.spread(int(np.clip(self._funds() / 8, 4 * count, _MOST_SEED_SAMPLES)))[0])

@@ -27,8 +27,6 @@ def test_the_best_point_where_gradients_fail(name, key, x64):
     f = lambda x, k: jax.lax.switch(k, [case[0] for case in ROUGH.values()], x)
     found = mso.find_minima(f, domain, key, (list(ROUGH).index(name),), max_evals=100_000)
     assert len(found) and found.evals <= 100_000
-    if name == "Weierstrass" and found.values[0] > least + atol:
-        pytest.xfail("this budget ends at a local minimum just above the best")
     assert found.values[0] <= least + atol
 
 
