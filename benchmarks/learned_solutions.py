@@ -37,8 +37,8 @@ def arm(count=500):
 
 
 def miss_at_the_far_end(slope, task, steps=400):
-    """The elastica u'' = -load sin(u) + push with u(0) = u(1) = 0, by shooting with Runge-Kutta steps."""
-    rate = lambda y: jnp.stack([y[1], task[1] - task[0] * jnp.sin(y[0])])
+    """Duffing's u'' = push - load u - u^3 with u(0) = u(1) = 0, by shooting with Runge-Kutta steps."""
+    rate = lambda y: jnp.stack([y[1], task[1] - task[0] * y[0] - y[0] ** 3])
 
     def step(_, y, h=1 / steps):
         a = rate(y)
@@ -49,20 +49,20 @@ def miss_at_the_far_end(slope, task, steps=400):
     return jax.lax.fori_loop(0, steps, step, jnp.stack([0 * slope, slope]))[0]
 
 
-def shooting(count=256):
+def shooting(count=512):
     """Each search gets the fewest starts, of a rising series, that reach 98% of the solutions."""
-    draw = lambda key: jax.random.uniform(key, (2,), minval=jnp.array([20, -2]), maxval=jnp.array([100, 2]))
-    family = mso.Family(mso.least_squares(miss_at_the_far_end), mso.Box(-20, 20), draw)
+    draw = lambda key: jax.random.uniform(key, (2,), minval=jnp.array([0, -5]), maxval=jnp.array([8, 5]))
+    family = mso.Family(mso.least_squares(miss_at_the_far_end), mso.Box(-120, 120), draw)
     (training, prox), unseen = timed(lambda: mso.train_prox(family, KEY)), unseen_tasks(family, count)
     search = lambda **options: mso.find_minima(family.objective, family.domain, KEY, (unseen,), args_axes=0, **options)
     zeros = lambda found: np.where(found.values < 1e-6, found.points, np.nan)
-    truth = zeros(search(size=12, starts=np.linspace(-20, 20, 256), explore=False))
-    learned = jax.jit(jax.vmap(lambda task: prox.find_minima(task, KEY, size=12)))
-    from_grid = lambda starts: search(size=12, starts=np.linspace(-20, 20, starts), explore=False)
-    starts = next(n for n in (16, 32, 64, 128, 256) if recall(zeros(from_grid(n)), truth, 0.01) >= 0.98)
+    truth = zeros(search(size=8, starts=np.linspace(-120, 120, 256), explore=False))
+    learned = jax.jit(jax.vmap(lambda task: prox.find_minima(task, KEY, size=8)))
+    from_grid = lambda starts: search(size=8, starts=np.linspace(-120, 120, starts), explore=False)
+    starts = next(n for n in (8, 12, 16, 24, 32, 64, 256) if recall(zeros(from_grid(n)), truth, 0.05) >= 0.98)
     calls = {
         "learned and polished": lambda: learned(unseen),
-        "the default search": lambda: search(size=12),
+        "the default search": lambda: search(size=8),
         f"the search from a grid of {starts}": lambda: from_grid(starts),
     }
     timings = side_by_side(*calls.values(), least=1)
@@ -70,7 +70,7 @@ def shooting(count=256):
     table(f"A boundary-value problem by shooting; training takes {duration(training)}", *header)
     for name, (_, seconds, found) in zip(calls, timings):
         saved = (seconds - timings[0].run) / count
-        share, repaid = recall(zeros(found), truth, 0.01), f"{training / saved:,.0f}" if saved > 0 else ""
+        share, repaid = recall(zeros(found), truth, 0.05), f"{training / saved:,.0f}" if saved > 0 else ""
         row(name, f"{share:.1%}", round(float(found.evals.mean())), duration(seconds / count), repaid)
 
 

@@ -130,6 +130,7 @@ def test_the_api_reference_lists_every_public_name():
 SMALL_SIZES = {"STARTS": 16, "STEPS": 50, "IMAGES": 3, "RESOLUTION": 32, "POSES": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_at_reduced_size(notebook, request):
     """They draw as many figures as they have saved."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mso_jax._core.trees import Tree
-from mso_jax.engine.compiling import tuned_jit
+from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.learned.family import Family
 from mso_jax.search.clusters import cluster_points
 from mso_jax.search.entries import Chart
@@ -37,7 +37,11 @@ def merge(family: Family, ends: Tree, size: int | None) -> Minima:
 def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | None) -> Any:
     """The verified solutions near the clusters. Each one's share is that of the ends which lie nearest to it."""
     clusters = cluster_points(family.domain, ends, family.embed, size and _CLUSTERS_PER_ROW * size)
-    found = search_of(family)(key, (task,), starts=clusters.points, explore=False, size=size)
+    if is_eager():
+        found = search_of(family)(key, (task,), starts=clusters.points, explore=False, size=size)
+    else:
+        one_task = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (task, clusters.points))
+        found = jax.tree.map(lambda leaf: leaf[0], _polishing_tasks(family, size)(*one_task))
     rows = clusters.points, clusters.shares, found.points
     chart = Chart.of(Space.of(family.domain), family.embed)
     shares: Any
@@ -46,6 +50,26 @@ def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | N
     else:
         shares = jnp.where(jnp.isnan(found.shares), jnp.nan, _nearest_shares(chart, *rows))
     return dataclasses.replace(found, shares=shares, effort=dataclasses.replace(found.effort, starts=clusters.starts))
+
+
+def _polishing_tasks(family: Family, size: int | None) -> Any:
+    """A search from each task's own starts. `vmap` adds to its tasks, so that none waits for another's slow runs."""
+
+    @jax.custom_batching.custom_vmap
+    def polished(tasks: Tree, starts: Tree) -> Any:
+        unused = jax.random.key(0)
+        return search_of(family)(unused, (tasks,), args_axes=0, starts=starts, explore=False, size=size)
+
+    @polished.def_vmap
+    def together(count: int, is_mapped: Tree, *inputs: Tree) -> Any:
+        def joined(leaf: jax.Array, mapped: bool) -> jax.Array:
+            return jax.lax.collapse(leaf if mapped else jax.lax.broadcast(leaf, (count,)), 0, 2)
+
+        found = polished(*jax.tree.map(joined, list(inputs), list(is_mapped)))
+        found = jax.tree.map(lambda leaf: leaf.reshape(count, len(leaf) // count, *leaf.shape[1:]), found)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return polished
 
 
 def _padded(rows: np.ndarray) -> np.ndarray:

@@ -126,6 +126,7 @@ def test_no_weights_is_a_clear_error(monkeypatch, tmp_path):
         resnet.pretrained("resnet18", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_coco_recipe_runs_on_real_data(data, tmp_path, capsys):
     model, coco = str(tmp_path / "model"), str(data / "coco")
     recipe = ["--backbone", "resnet50", "--max-objects", "10", "--resolution", "64", "--steps", "5"]

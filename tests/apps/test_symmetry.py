@@ -186,6 +186,7 @@ def test_training_on_a_folder(tmp_path, capsys):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_real_meshes(data):
     hits = []
     for name, vertices, faces, listed, axis in benchmark.clear_cut(data / "meshes", seed=1):
