@@ -33,7 +33,7 @@ class Catalogue:
     def listed(self) -> Entries:
         """The solutions, best first."""
         known = self.known.take(np.argsort(self.known.values, kind="stable"))
-        suspect = (known.kinds == Kind.CONTINUUM) & _on_levels(known, self._false_levels)
+        suspect = (known.kinds == Kind.CONTINUUM) & (_on_levels(known, self._false_levels) | _is_lone(known))
         return known.take(known._replace(kinds=np.where(suspect, Kind.PLATEAU, known.kinds)).listable())
 
     def covers(self, points: np.ndarray) -> np.ndarray:
@@ -194,6 +194,13 @@ def _on_levels(entries: Entries, levels: Entries) -> np.ndarray:
     found[pairs_within(theirs, levels.noise[:, None], own)[1]] = True
     found[pairs_within(own, entries.noise[:, None], theirs)[0]] = True
     return found
+
+
+def _is_lone(ranked: Entries) -> np.ndarray:
+    """Which entries one start alone has reached, with no other at their level. A true continuum draws many."""
+    level_with_next = np.diff(ranked.values) <= np.maximum(ranked.noise[1:], ranked.noise[:-1])
+    has_company = np.append(level_with_next, False) | np.append(False, level_with_next)
+    return (ranked.hits < 2) & ~has_company[: len(ranked.hits)]
 
 
 def _differs(before: Entries, after: Entries) -> bool:
