@@ -52,7 +52,8 @@ def _hock_schittkowski(problem):
     return slsqp_is_good, as_good(solved.value, np.nan_to_num(np.fmax(published, reached(theirs)), nan=np.inf)), solved
 
 
-def hock_schittkowski(pattern=r"HS\d+"):
+def hock_schittkowski(pattern=r"HS(?!105$)\d+"):
+    """Number 105 is written as a Python loop of 235 terms, whose Newton stage compiles for over five minutes."""
     jax.config.update("jax_enable_x64", True)
     import sif2jax
 
