@@ -9,6 +9,7 @@ import jax
 import pytest
 from jax._src import compiler
 
+from mso_jax.engine import cpu
 from tests.helpers import QUICK_COMPILING, UNOPTIMISED
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -27,7 +28,9 @@ def pytest_runtest_protocol(item):
     usual = compiler.get_compile_options
 
     def quick(*args, env_options_overrides=None, **others):
-        options = env_options_overrides | UNOPTIMISED if env_options_overrides else QUICK_COMPILING
+        given = env_options_overrides or {}
+        is_heavy = given == cpu.compiler_options()  # a network, on which the older emitters are slow
+        options = given | (UNOPTIMISED if is_heavy else QUICK_COMPILING)
         return usual(*args, env_options_overrides=options, **others)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -76,6 +76,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, capsys):
     assert 'pip install ".[plot]"' in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_demo(tmp_path, capsys):
     assert cli.main(["demo", "--out", str(tmp_path / "demo.png"), "--starts", "100", "--steps", "20"]) == 0
     output = capsys.readouterr().out

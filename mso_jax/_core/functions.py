@@ -167,13 +167,26 @@ def _with_numbers_as_inputs(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
             numbers.append(var.val)
         return variables[identity]
 
-    eqns = [
-        eqn.replace(invars=[atom(var, at == 1 and eqn.primitive.name == "pow") for at, var in enumerate(eqn.invars)])
-        for eqn in jaxpr.eqns
-    ]
+    eqns = []
+    for eqn in jaxpr.eqns:
+        inputs = [atom(var, at == 1 and eqn.primitive.name == "pow") for at, var in enumerate(eqn.invars)]
+        divides_by_number = eqn.primitive.name == "div" and type(inputs[1]) is not type(eqn.invars[1])
+        eqns += _as_product(eqn, *inputs) if divides_by_number else [eqn.replace(invars=inputs)]
     outvars = list(map(atom, jaxpr.outvars))
     invars = [*variables.values(), *jaxpr.constvars, *jaxpr.invars]
     return jaxpr.replace(constvars=[], invars=invars, eqns=eqns, outvars=outvars), numbers
+
+
+def _as_product(quotient: core.JaxprEqn, top: Any, bottom: Any) -> list[core.JaxprEqn]:
+    """`top * (1 / bottom)`. The compiler does this for a literal, but not once that has become an input."""
+    one, inverse = core.Literal(bottom.aval.dtype.type(1), bottom.aval), core.Var(bottom.aval)
+    product = quotient.replace(primitive=jax.lax.mul_p, params=_product_params(), invars=[top, inverse])
+    return [quotient.replace(invars=[one, bottom], outvars=[inverse]), product]
+
+
+@functools.cache
+def _product_params() -> dict[str, Any]:
+    return jax.make_jaxpr(jax.lax.mul)(1.0, 1.0).eqns[0].params
 
 
 def _batched_leaves(args: tuple[Any, ...], axes: Any, count: int) -> OwnArgs:

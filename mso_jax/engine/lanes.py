@@ -8,7 +8,6 @@ from jax.extend import core
 
 from mso_jax.engine.cpu import scalarize
 from mso_jax.engine.cpu.lapack import with_inline_lapack
-from mso_jax.engine.cpu.small_products import with_small_products
 from mso_jax.engine.plan import Plan
 
 Columns = list[Any]
@@ -31,7 +30,7 @@ class Lanes:
         self.plan, self._shared, traces = plan, shared, plan.traces
         self.split = self._lift(traces.split, split_inputs=False)
         self.init = self._lift(traces.init)
-        self.step = self._lift(traces.step if plan.on_scalars else with_small_products(traces.step))
+        self.step = self._lift(traces.step)
         self.review = self._lift(traces.review)
         self.result = self._lift(traces.result, split_outputs=False)
         self._running = self._lift(traces.running)

@@ -16,7 +16,6 @@ import numpy as np
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.engine.cpu.lapack import with_inline_lapack
-from mso_jax.engine.cpu.small_products import vmap_small
 from mso_jax.search import shortlist, starts
 from mso_jax.search.doubts import decide_some, has_doubts
 from mso_jax.search.driver import Budget, Report, drive, has_waited
@@ -112,7 +111,7 @@ def _examine(job: Job, positions: jax.Array, candidates: Entries) -> tuple[Entri
     def examine_some(carry: tuple[jax.Array, Entries, jax.Array]) -> tuple[jax.Array, Entries, jax.Array]:
         waiting, entries, evals = carry
         at = jnp.nonzero(waiting, size=count, fill_value=(len(waiting), 0))
-        kinds, reach, spent = with_inline_lapack(vmap_small(judged))(job.tasks_at(positions[at[0]]), entries.points[at])
+        kinds, reach, spent = with_inline_lapack(jax.vmap(judged))(job.tasks_at(positions[at[0]]), entries.points[at])
         reach = jnp.where((kinds == Kind.ISOLATED)[:, None], reach, entries.reach[at])
         entries = entries._replace(
             kinds=entries.kinds.at[at].set(kinds, mode="drop"), reach=entries.reach.at[at].set(reach, mode="drop")

@@ -94,6 +94,7 @@ def test_bad_arguments_are_named(call, names, key):
 @pytest.mark.parametrize(
     "family", [max_cut_family(5), sparse_family(np.random.default_rng(0).normal(size=(2, 4)))], ids=["cut", "sparse"]
 )
+@pytest.mark.slow
 def test_families_train_and_reach_the_best_minimum(family, key):
     prox = mso.train_prox(family, key, loss="proximal", steps=300, width=32, blocks=1, batch_tasks=16, rollout_steps=2)
     task = family.sample_task(jax.random.key(5))

@@ -105,6 +105,7 @@ def test_commands(detector, folder, tmp_path, capsys):
 @pytest.mark.parametrize(
     "options", [["--features", "global", "--method", "gol"], ["--method", "fn"], ["--train-backbone"]]
 )
+@pytest.mark.slow
 def test_other_designs_train(options, folder, tmp_path):
     small = ["--weights", str(folder), "--resolution", "32", "--steps", "3", "--split", "val"]
     assert cli.main(["detect", "train", str(folder), "--out", str(tmp_path / "model"), *small, *options]) == 0

@@ -177,6 +177,7 @@ def test_command_reads_formats_and_survives_bad_files(tmp_path, monkeypatch, cap
     assert cli.main(["symmetry", "scene.glb"]) == 1 and "over the limit" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_training_on_a_folder(tmp_path, capsys):
     BOX.export(tmp_path / "box.stl")
     model = str(tmp_path / "model")
@@ -210,6 +211,7 @@ def principal_mirrors(vertices, faces):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_real_formats(data):
     # Shapes with equal moments: cubes, a cube with a corner piece, two cubes in a row, a ball, and a chiral knot.
     counts = dict.fromkeys(["box.obj", "cube.glb", "comments.off", "negative_indices.obj"], 9)

@@ -40,6 +40,7 @@ def assert_same(expected, file):
         np.testing.assert_allclose(value, expected[name], atol=2e-3 if name == "rollout" else 1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_virtual_devices_and_two_processes_match_one_device(expected, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

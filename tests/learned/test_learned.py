@@ -75,6 +75,7 @@ def test_the_default_weight_keeps_every_basin(key):
     assert len(found) == 4 and found.shares.min() > 0.1
 
 
+@pytest.mark.slow
 def test_tilted_wells_keep_their_higher_minima(key):
     f = lambda x, tilt: jnp.sum((x**2 - 1) ** 2 + tilt * x)
     family, tilts = mso.Family(f, mso.Box([-2, -2], [2, 2])), np.random.default_rng(0).uniform(-0.5, 0.5, (4096, 2))
@@ -321,6 +322,7 @@ def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
 
 
 @pytest.mark.optimised  # as the other process is
+@pytest.mark.slow
 def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
     path, options = tmp_path / "run", {**NARROW, "steps": 999}
     script = f"""

@@ -17,9 +17,8 @@ class Trick(enum.Flag):
     ONE_KERNEL = enum.auto()  # see `kernel.py`
     THREADS = enum.auto()  # see `threads.py`
     WIDE_VECTORS = enum.auto()
-    SMALL_PRODUCTS = enum.auto()  # see `small_products.py`
     QUICK_COMPILE = enum.auto()
-    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | SMALL_PRODUCTS | QUICK_COMPILE
+    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | QUICK_COMPILE
 
 
 _HAS_OLDER_EMITTERS = jaxlib.__version__.startswith("0.10.")
