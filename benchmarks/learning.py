@@ -88,7 +88,7 @@ def score(name, setting, solve, training=None):
 def compare(setting, baselines=True, **options):
     family = setting.family
     draw = jax.jit(lambda key: family.domain.sample(key, STARTS))
-    training, prox = timed(lambda: mso.train_prox(family, jax.random.key(0), progress=False, **options))
+    training, prox = timed(lambda: mso.train_prox(family, jax.random.key(0), loss="proximal", **options))
     score("learned, 5 steps", setting, lambda task, key: prox.rollout(draw(key), task), training)
     if not baselines:
         return score("the same, in bfloat16", setting, lambda task, key: prox.rollout(draw(key), task, bfloat16=True))

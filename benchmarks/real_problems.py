@@ -71,7 +71,7 @@ def transport_dual(points=50, weight=0.001):
 
 def rosenbrock(size=20):
     F = jax.grad(lambda x: jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2))
-    return Real(F, np.resize([-1.2, 1], size), None, lambda z: _distance(np.ones(size - 4))(z[4:]))
+    return Real(F, np.resize([-1.2, 1], size), None, lambda z: np.abs(F(z)).max())  # it has two minima
 
 
 def kojima_shindo():
