@@ -167,7 +167,7 @@ def _with_numbers_as_inputs(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[Any]]:
             numbers.append(var.val)
         return variables[identity]
 
-    eqns = []
+    eqns: list[core.JaxprEqn] = []
     for eqn in jaxpr.eqns:
         inputs = [atom(var, at == 1 and eqn.primitive.name == "pow") for at, var in enumerate(eqn.invars)]
         divides_by_number = eqn.primitive.name == "div" and type(inputs[1]) is not type(eqn.invars[1])
