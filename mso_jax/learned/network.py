@@ -103,11 +103,8 @@ def _step(family: Family, x: jax.Array, output: jax.Array) -> jax.Array:
     if not is_angle.any():
         return step
     angles = 2 * np.pi * ((x - space.center[None]) / space.extent[None])[:, is_angle]
-    (cos, sin), across, up = (
-        (jnp.cos(angles), jnp.sin(angles)),
-        output[:, np.flatnonzero(is_angle)],
-        output[:, space.size :],
-    )
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    across, up = output[:, np.flatnonzero(is_angle)], output[:, space.size :]
     turn = jnp.arctan2(up * cos - across * sin, 1 + across * cos + up * sin)
     return step.at[:, is_angle].set(turn * space.extent[None, is_angle] / (2 * np.pi))
 

@@ -107,5 +107,6 @@ def _describe(method: Newton, z: jax.Array) -> Details:
 
 
 def _describe_constrained(method: LiftedNewton, z: jax.Array) -> Details:
-    details = _describe(method.held_at(z), z) | method.limits.details(z, method.multipliers(z))
+    multipliers = method.multipliers(z)
+    details = _describe(method.held_at(z, multipliers), z) | method.limits.details(z, multipliers)
     return details | {"at_bound": details["at_bound"] | method.limits.are_touched(z)}

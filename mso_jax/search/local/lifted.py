@@ -111,8 +111,8 @@ class LiftedNewton(Constrained):
         verdict = self._on_pairs().examine(jnp.append(x, self.multipliers(x) / self.task.weights[0]))
         return verdict._replace(reach=verdict.reach[: len(x)], scale=verdict.scale[: len(x)])
 
-    def held_at(self, x: jax.Array) -> Newton:
+    def held_at(self, x: jax.Array, multipliers: jax.Array) -> Newton:
         """The game with no constraints that has the same solution at x, and the same gains near it."""
         (units, steps), sizes = self.task.weights, self.limits.linearised(x).sizes
         task, stiffness = Task(self.task.args, steps[: len(x)]), trees.divide(_HOLDING * units, sizes)
-        return _Held(self.function, self.space, task, self.limits, self.multipliers(x), stiffness)
+        return _Held(self.function, self.space, task, self.limits, multipliers, stiffness)
