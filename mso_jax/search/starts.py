@@ -63,6 +63,16 @@ def own_units(space: Space, point: Any) -> Any:
     return span * shares.clip(min=shares.max(axis=-1, keepdims=True) / _MOST_ANISOTROPY)
 
 
+def shifted(known: jax.Array, count: jax.Array, u: jax.Array) -> jax.Array:
+    """One of the first `count` known solutions, moved by the offset between two others; `u` is three uniform numbers.
+
+    Of all `offspring` this kind most often finds what a short list lacks, as symmetry repeats such offsets.
+    """
+    origin = (u[0] * count).astype(jnp.int32)
+    first, second = (origin + 1 + (u[1:] * (count - 1)).astype(jnp.int32)) % jnp.maximum(count, 1)
+    return known[first] + known[second] - known[origin]
+
+
 def offspring(ranked: np.ndarray, space: Space, random: np.random.Generator, count: int) -> np.ndarray:
     """Starts bred from known solutions, the best ones most often. Those far outside the domain are left out.
 

@@ -32,6 +32,7 @@ from mso_jax.search.local.base import (
 )
 
 _EXAMINED_AT_ONCE = 128
+_BRED_EVERY = 3  # starts
 
 
 class Round(NamedTuple):
@@ -49,7 +50,7 @@ def _propose(job: Job, lists: Lists) -> Round:
         done = lists.starts[position]
         numbers = done + jnp.arange(layout.starts, dtype=jnp.int32)
         points, scale = job.spread(numbers)
-        fresh = numbers >= job.own_count
+        points, fresh = _with_bred(job, lists.entries.take(position), numbers, points), numbers >= job.own_count
         if job.own_count:
             own = jnp.take(job.own if job.own.ndim == 2 else job.own[position], numbers, axis=0, mode="clip")
             points, scale = (
@@ -67,6 +68,15 @@ def _propose(job: Job, lists: Lists) -> Round:
     return Round(positions, proposed, job.tasks_at(jnp.repeat(positions, layout.starts)))
 
 
+def _with_bred(job: Job, known: Entries, numbers: jax.Array, spread: jax.Array) -> jax.Array:
+    """These starts, with some bred from the task's solutions once it has two."""
+    space, isolated = job.method.space, known.kinds == Kind.ISOLATED
+    parents, count = known.points[jnp.argsort(~isolated)], isolated.sum(dtype=jnp.int32)
+    draws = starts.lattice(jnp.resize(job.shift, 3), numbers, space.dtype)
+    bred = jax.vmap(lambda u: space.project(starts.shifted(parents, count, u)))(draws)
+    return jnp.where(((numbers % _BRED_EVERY == 0) & (count > 1))[:, None], bred, spread)
+
+
 def _run(job: Job, round_: Round) -> Outcome:
     return run_lanes(job.method, round_.starts, job.layout.mesh, round_.tasks)
 
@@ -76,6 +86,7 @@ def _absorb(job: Job, lists: Lists, positions: jax.Array, ends: Outcome) -> List
     """The new rows of the round's tasks."""
     layout, method = job.layout, job.method
     patience = layout.starts * max(method.patience * (2 if method.minimises else 1), 1)
+    patience *= _BRED_EVERY / (_BRED_EVERY - 1)  # only spread starts can show that nothing is missing
     ends = jax.tree.map(lambda column: column.reshape(layout.chosen, layout.starts, *column.shape[1:]), ends)
     old = jax.tree.map(lambda column: jnp.take(column, positions, axis=0, mode="clip"), lists)
     evals = old.evals + ends.steps.sum(axis=1, dtype=jnp.int32) * method.evals_per_step
