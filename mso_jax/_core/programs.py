@@ -1,7 +1,7 @@
 """Reading and replaying traced programs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,6 +32,29 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def uses(jaxpr: core.Jaxpr, names: frozenset[str]) -> bool:
+    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
+
+
+def rewritten(program: Any, names: frozenset[str], replace: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
+    """The traced programs in a parameter, with each named operation replaced. Anything else is returned."""
+    if isinstance(program, tuple) and any(isinstance(part, core.ClosedJaxpr) for part in program):
+        return getattr(program, "_make", tuple)(rewritten(part, names, replace) for part in program)
+    if not isinstance(program, core.ClosedJaxpr) or not uses(program.jaxpr, names):
+        return program
+    replaced: list[core.JaxprEqn] = []
+    for eqn in program.jaxpr.eqns:
+        params = {name: rewritten(value, names, replace) for name, value in eqn.params.items()}
+        replaced += replace(eqn) if eqn.primitive.name in names else [eqn.replace(params=params)]
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=replaced))
+
+
+def substitute(eqn: core.JaxprEqn, function: Callable[..., Any]) -> list[core.JaxprEqn]:
+    """A call of `function`, to stand in an operation's place."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in eqn.invars)).eqns
+    return [call.replace(invars=eqn.invars, outvars=eqn.outvars)]
 
 
 def entries(var: Any) -> int:

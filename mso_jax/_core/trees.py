@@ -67,10 +67,7 @@ def dot(a: Tree, b: Tree) -> jax.Array:
     dtype = scalar_dtype(a)
 
     def leaf(x: jax.Array, y: jax.Array) -> jax.Array:
-        # Of the two ways to write each case, these are the ones that XLA's CPU backend runs fast.
-        if x is y:
-            return jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(x, dtype))
-        return jnp.vdot(jnp.asarray(x, dtype), jnp.asarray(y, dtype), precision="highest")
+        return jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(y, dtype))  # on a CPU, twice as fast as `vdot`
 
     left = _packed(a)
     return total(list(map(leaf, left, left if a is b else _packed(b))))

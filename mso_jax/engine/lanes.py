@@ -7,6 +7,7 @@ import jax
 from jax.extend import core
 
 from mso_jax.engine.cpu import scalarize
+from mso_jax.engine.cpu.folding import with_folded_reductions
 from mso_jax.engine.cpu.lapack import with_inline_lapack
 from mso_jax.engine.plan import Plan
 
@@ -30,7 +31,7 @@ class Lanes:
         self.plan, self._shared, traces = plan, shared, plan.traces
         self.split = self._lift(traces.split, split_inputs=False)
         self.init = self._lift(traces.init)
-        self.step = self._lift(traces.step)
+        self.step = self._lift(with_folded_reductions(traces.step) if plan.folds else traces.step)
         self.review = self._lift(traces.review)
         self.result = self._lift(traces.result, split_outputs=False)
         self._running = self._lift(traces.running)

@@ -22,6 +22,8 @@ _SHORT_ROUND = 3  # steps
 _KERNEL_SPEED_UP = 4  # so idle lanes in one kernel may waste that many more operations
 _IDLE_WORK = 1e8  # operations spent on idle lanes, after which a narrower block is worth a compilation
 _LEAST_NARROWED = 8  # lanes
+_SHORT_STEP = 400  # traced operations; a first-order step has fewer, and a Newton step far more
+_HEAVY_STEP = 1e6  # operations in one step of all items
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +53,10 @@ class Traces:
         return any(map(programs.calls_python, programs.equations(self.step.jaxpr)))
 
     @functools.cached_property
+    def is_short(self) -> bool:
+        return sum(1 for _ in programs.equations(self.step.jaxpr)) < _SHORT_STEP
+
+    @functools.cached_property
     def is_small(self) -> bool:
         return scalarize.is_all_small(self.step.jaxpr)
 
@@ -72,6 +78,8 @@ class Plan(NamedTuple):
     one_kernel: bool
     narrows: bool  # whether the block pauses once a narrower one would pay
     optimised: bool  # False for a run so light that compiling it is the whole cost
+    is_heavy: bool  # whether the fastest code repays its compile time, as for a short step on many numbers
+    folds: bool
 
     @property
     def round_cost(self) -> float:
@@ -155,5 +163,6 @@ def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bo
     if traces.calls_python or (cpu.is_backend() and width * round_steps * traces.step_cost > _ROUND_WORK):
         round_steps = min(round_steps, _SHORT_ROUND)
     narrows = narrows and width >= _LEAST_NARROWED
-    form = scalars, one_kernel and width > 1, narrows, not light
+    heavy = traces.is_short and not scalars and count * traces.step_cost > _HEAVY_STEP
+    form = scalars, one_kernel and width > 1, narrows, not light, heavy, heavy and cpu.Trick.FOLDING in tricks
     return Plan(traces, count, shares, width, width < count, round_steps, *form)

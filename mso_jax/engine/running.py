@@ -24,7 +24,7 @@ _FIRST_STRETCH_WORK = 3e8  # operations, before the machine's speed is known
 _STRETCH_GROWTH = 16
 _ALL_ROUNDS = 2**31 - 1
 
-_on_threads = threaded(loops.advance, runs_lanes=True)
+_on_threads = {heavy: threaded(loops.advance, heavy=heavy) for heavy in (False, True)}
 
 
 def run(
@@ -58,8 +58,9 @@ def _run_on_device(plan: Plan, program: LaneProgram, items: Tree, only: Any) -> 
     def advance(shares: list[Progress], rounds: np.int32) -> list[Progress]:
         calls = [(program, items, only, np.int32(number), share, rounds) for number, share in enumerate(shares)]
         if plan.shares > 1:
-            return _on_threads(plan, calls)
-        options = cpu.compiler_options(plan.optimised, len(jax.tree.leaves(calls[0]))) if is_eager() else {}
+            return _on_threads[plan.is_heavy](plan, calls)
+        arrays = None if plan.is_heavy else len(jax.tree.leaves(calls[0]))
+        options = cpu.compiler_options(plan.optimised, arrays) if is_eager() else {}
         return [jitted_for(loops.advance, (*calls[0], plan), (6,), options)(*calls[0], plan)]
 
     shares = [loops.blank_progress(plan)] * plan.shares

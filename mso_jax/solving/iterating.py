@@ -47,13 +47,14 @@ class Iteration(LaneProgram):
     """A lane program. A lane whose last candidate was refuted ignores the cheap test, and runs until it stalls.
 
     Attributes:
+        method: An optax transformation, or None in a subclass that takes its own steps.
         patience: Evaluations without real progress, after which a lane is left to the next stage.
         rescales: Whether the method runs in units measured where it begins, which needs an F with no domain. A stage
             with no successor keeps the user's units, because other ones can turn a solvable cycle into a trap.
     """
 
     problem: Problem
-    method: optax.GradientTransformation = dataclasses.field(metadata={"static": True})
+    method: Any = dataclasses.field(metadata={"static": True})
     patience: Any = None
     rescales: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -69,7 +70,7 @@ class Iteration(LaneProgram):
         budget = jnp.asarray(self.problem.max_evals, jnp.int32) - so_far.evals
         return State(
             point,
-            self.method.init(point),
+            self.first_opt_state(point),
             scales.for_steps(self.problem, item, self.patience != NEVER) if self.rescales else None,
             residual=zero,
             first_residual=None if self.patience is None else zero,
@@ -83,13 +84,16 @@ class Iteration(LaneProgram):
             history=so_far.history,
         )
 
+    def first_opt_state(self, point: Tree) -> Any:
+        return self.method.init(point)
+
     def running(self, state: State) -> jax.Array:
         return state.status == RUNNING
 
     def step(self, state: State, item: Item) -> State:
         value = self.problem.operator.field(state.point, item.args)
         state = self._judged(state, item, value)
-        point, opt_state = self._next_point(state, value)
+        point, opt_state = self.next_point(state, value)
         point = optax.tree.where(self.running(state), point, state.point)
         test = None if state.test is None else state.test.after(state.point, value, point)
         return state._replace(point=point, opt_state=opt_state, test=test)
@@ -115,7 +119,7 @@ class Iteration(LaneProgram):
             state = state._replace(history=jax.tree.map(lambda log, x: log.at[at].set(x), state.history, entry))
         return state._replace(residual=residual, evals=evals, status=jnp.where(running, status, state.status))
 
-    def _next_point(self, state: State, value: Tree) -> tuple[Tree, Any]:
+    def next_point(self, state: State, value: Tree) -> tuple[Tree, Any]:
         method, terms = optax.with_extra_args_support(self.method), self.problem.terms
         with full_precision():
             scaled = _times(value, state.scale), state.opt_state, _over(state.point, state.scale)

@@ -34,7 +34,7 @@ from mso_jax.solving.constrained import Restoration
 from mso_jax.solving.corrections import Solver
 from mso_jax.solving.iterating import NEVER, Iteration
 from mso_jax.solving.newton import Newton
-from mso_jax.solving.optimistic import OPTIMISTIC
+from mso_jax.solving.optimistic import Optimistic
 from mso_jax.solving.precise import Precise
 from mso_jax.solving.problem import Item, Problem
 from mso_jax.solving.solution import CANDIDATE, REFUTED, RUNNING, TOO_SLOW, Solution, Status
@@ -57,7 +57,7 @@ _FAILED = *_MISSED, Status.BUDGET_SPENT, Status.DIVERGED, Status.PRECISION_LIMIT
 
 
 class Stage(NamedTuple):
-    kind: Any  # a method, `Newton`, `Restoration`, or the `Solver` of a check
+    kind: Any  # a method, `Optimistic`, `Newton`, `Restoration`, or the `Solver` of a check
     takes: tuple[int, ...]  # the statuses
     setting: int | None = None  # a method's patience, or whether Newton's method sets out from the start
 
@@ -77,7 +77,7 @@ def _default_stages(problem: Problem, size: int, rescales: bool) -> list[Stage]:
     is_cheap, not_yet = _is_cheap(problem, size), (*_UNSOLVED, Status.PRECISION_LIMIT)
     # On a sphere, optimistic steps can overshoot the centre and settle on a saddle.
     starts_cheaply = is_cheap and size > _FEW_VARIABLES and problem.is_convex
-    cheap = [Stage(OPTIMISTIC, not_yet, _CHEAP_PATIENCE + size // 8)] if starts_cheaply else []
+    cheap = [Stage(Optimistic, not_yet, _CHEAP_PATIENCE + size // 8)] if starts_cheaply else []
     if size > MAX_DENSE:
         return [*cheap, Stage(auto_eg(), not_yet, NEVER)]
     from_start, last = Stage(Newton, _UNSOLVED, True), Stage(auto_eg(), _UNSOLVED, NEVER)
@@ -124,6 +124,9 @@ def run_stages(problem: Problem, method: Any, items: Item, mesh: Mesh | None) ->
             program = Restoration.of(problem, like, restarts=method is None)
         elif isinstance(kind, Solver):
             program = Check(Precise.of(problem, like), kind)
+        elif kind is Optimistic:
+            balances = size > MAX_DENSE and len(jax.tree.leaves(like)) > 1
+            return engine.run(Optimistic(problem, None, setting, balances=balances), **work)
         else:
             patience = setting if method is None else None
             return engine.run(Iteration(problem, kind, patience, rescales and kind is auto_eg()), **work)

@@ -15,10 +15,11 @@ class Trick(enum.Flag):
     BLOCKS = enum.auto()  # blocks sized for the caches; see `widths.py`
     SCALARS = enum.auto()  # see `scalarize.py`
     ONE_KERNEL = enum.auto()  # see `kernel.py`
+    FOLDING = enum.auto()  # see `folding.py`
     THREADS = enum.auto()  # see `threads.py`
     WIDE_VECTORS = enum.auto()
     QUICK_COMPILE = enum.auto()
-    ALL = BLOCKS | SCALARS | ONE_KERNEL | THREADS | WIDE_VECTORS | QUICK_COMPILE
+    ALL = BLOCKS | SCALARS | ONE_KERNEL | FOLDING | THREADS | WIDE_VECTORS | QUICK_COMPILE
 
 
 _HAS_OLDER_EMITTERS = jaxlib.__version__.startswith("0.10.")

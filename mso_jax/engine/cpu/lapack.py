@@ -8,28 +8,11 @@ import jax
 import jaxlib
 from jax.extend import core
 
-from mso_jax._core.programs import FACTORISATIONS, bind, equations
+from mso_jax._core.programs import FACTORISATIONS, bind, rewritten, substitute, uses
 from mso_jax.engine import cpu
 
 _CAN_DEADLOCK = jaxlib.__version__.startswith(("0.10.", "0.11.0", "0.11.1"))
 _INLINE_WORK = 2048  # matrices x side^3, safely below the size at which jaxlib splits a batch
-
-
-def _uses(jaxpr: core.Jaxpr, names: frozenset[str]) -> bool:
-    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
-
-
-def rewritten(program: Any, names: frozenset[str], replace: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
-    """The traced programs in a parameter, with each named operation replaced. Anything else is returned."""
-    if isinstance(program, tuple) and any(isinstance(part, core.ClosedJaxpr) for part in program):
-        return getattr(program, "_make", tuple)(rewritten(part, names, replace) for part in program)
-    if not isinstance(program, core.ClosedJaxpr) or not _uses(program.jaxpr, names):
-        return program
-    equations: list[core.JaxprEqn] = []
-    for eqn in program.jaxpr.eqns:
-        params = {name: rewritten(value, names, replace) for name, value in eqn.params.items()}
-        equations += replace(eqn) if eqn.primitive.name in names else [eqn.replace(params=params)]
-    return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 
 
 def _in_small_batches(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
@@ -45,8 +28,7 @@ def _in_small_batches(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         results = jax.lax.map(lambda row: bind(eqn, *row), rows, batch_size=at_once)
         return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
 
-    (call,) = jax.make_jaxpr(jax.jit(looped))(*avals).eqns
-    return [call.replace(invars=eqn.invars, outvars=eqn.outvars)]
+    return substitute(eqn, looped)
 
 
 def with_inline_lapack(function: Callable[..., Any], one_row: core.ClosedJaxpr | None = None) -> Callable[..., Any]:
@@ -55,7 +37,7 @@ def with_inline_lapack(function: Callable[..., Any], one_row: core.ClosedJaxpr |
     jaxlib hands a large batch to its thread pool and waits, even from inside that pool, so as many such calls as
     there are cores wait for ever. Giving the program that `function` maps, `one_row`, can save a trace.
     """
-    if not (_CAN_DEADLOCK and cpu.is_backend()) or (one_row is not None and not _uses(one_row.jaxpr, FACTORISATIONS)):
+    if not (_CAN_DEADLOCK and cpu.is_backend()) or (one_row is not None and not uses(one_row.jaxpr, FACTORISATIONS)):
         return function
 
     def call(*args: Any) -> Any:

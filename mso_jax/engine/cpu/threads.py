@@ -38,12 +38,15 @@ class _Executable:
     call: Any
 
 
-def threaded(function: Callable[..., Any], runs_lanes: bool = False) -> Callable[[Any, Sequence[Any]], list[Any]]:
-    """Maps `(static, calls)` to `[function(*call, static) for call in calls]`, for calls of the same shapes."""
+def threaded(function: Callable[..., Any], *, heavy: bool = True) -> Callable[[Any, Sequence[Any]], list[Any]]:
+    """Maps `(static, calls)` to `[function(*call, static) for call in calls]`, for calls of the same shapes.
+
+    `heavy` is as in `tuned_jit`.
+    """
 
     # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.
     def executable(call: Any, static: Any) -> _Executable:
-        options = cpu.compiler_options(arrays=len(jax.tree.leaves(call)) if runs_lanes else None) | _ONE_THREAD
+        options = cpu.compiler_options(arrays=None if heavy else len(jax.tree.leaves(call))) | _ONE_THREAD
         jitted = jax.jit(lambda call: function(*call, static), compiler_options=options)
         with jax.core.eval_context():
             return _Executable(jitted.lower(jax.tree.map(trees.form_of, call)).compile())
