@@ -11,12 +11,27 @@ from mso_jax.domains import Box, Simplex, Terms
 from mso_jax.domains.levels import newton_level, row_max, row_sum
 
 
+def _hypot(x: jax.Array, y: jax.Array) -> jax.Array:
+    """For a moderate y. `jnp.hypot` guards against more, and takes several times as long."""
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).max ** 0.49, jnp.sqrt(x * x + y * y), jnp.abs(x))
+
+
+@jax.custom_jvp
+def _rounded_ramp(x: jax.Array, width: jax.Array) -> jax.Array:
+    larger = (jnp.abs(x) + _hypot(x, 2 * width)) / 2
+    return jnp.where(x > 0, larger, width * (width / larger))
+
+
+@_rounded_ramp.defjvp
+def _ramp_slope(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
+    (x, width), y = inputs, _rounded_ramp(*inputs)
+    inverse = 1 / _hypot(x, 2 * width)
+    return y, y * inverse * changes[0] + 2 * width * inverse * changes[1]
+
+
 def _ramp(x: jax.Array, width: jax.Array) -> jax.Array:
     """`max(x, 0)`, smoothed as a logarithmic barrier does: the positive y with `y (y - x) = width^2`."""
-    width = jnp.maximum(width, jnp.finfo(x.dtype).tiny ** 0.5)
-    size = jnp.where(x > 0, x, -x)
-    larger = (size + jnp.hypot(size, 2 * width)) / 2
-    return jnp.where(x > 0, larger, width * (width / larger))
+    return _rounded_ramp(x, jnp.maximum(width, jnp.finfo(x.dtype).tiny ** 0.5))
 
 
 def _in_box(box: Box, x: jax.Array, width: jax.Array) -> jax.Array:
