@@ -52,7 +52,7 @@ def _hock_schittkowski(problem):
     return slsqp_is_good, as_good(solved.value, np.nan_to_num(np.fmax(published, reached(theirs)), nan=np.inf)), solved
 
 
-def hock_schittkowski(pattern=r"HS(?!105$)\d+"):
+def hock_schittkowski(pattern=r"HS(?!105$)\d+\w*"):
     """Number 105 is written as a Python loop of 235 terms, whose Newton stage compiles for over five minutes."""
     jax.config.update("jax_enable_x64", True)
     import sif2jax
@@ -134,7 +134,7 @@ def denoising(side=256, weight=0.1):
     ours = lambda evals: mso.solve(F, start, domain=domain, tol=1e-9, max_evals=evals).value[0]
     least = objective(theirs(3000))
     needs = lambda run: next(
-        n for n in np.geomspace(50, 10**5, 20).astype(int).tolist() if objective(run(n)) <= least * 1.0001
+        n for n in np.geomspace(50, 10**5, 40).astype(int).tolist() if objective(run(n)) <= least * 1.0001
     )
     counts = needs(theirs), needs(ours)
     first, second = side_by_side(lambda: theirs(counts[0]), lambda: ours(counts[1]), least=1, seconds=0)

@@ -23,6 +23,7 @@ def tricks():
         cpu.Trick.BLOCKS: small,
         cpu.Trick.SCALARS: small,
         cpu.Trick.ONE_KERNEL: small,
+        cpu.Trick.FOLDING: draw(256, 1000),
         cpu.Trick.THREADS: large,
         cpu.Trick.WIDE_VECTORS: small,
         cpu.Trick.QUICK_COMPILE: large[:1],

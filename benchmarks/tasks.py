@@ -98,6 +98,9 @@ def arm():
     )
     for timing, poses in ((ours, targets), (larger, more)):
         row("find_roots", len(poses), *score(timing.result.points, poses), duration(timing.run), duration(timing.first))
+    lists, complete = np.asarray(larger.result.points), np.flatnonzero(larger.result.complete)
+    missing = sum(score(lists[[at]], more[[at]])[0] < 1 for at in complete)
+    print(f"\nOf {len(more):,} poses, {len(complete):,} are complete, and {missing} of those miss a solution.")
 
 
 def bimatrix_operator(z, A, B):

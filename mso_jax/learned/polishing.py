@@ -16,9 +16,11 @@ from mso_jax.search.entries import Chart
 from mso_jax.search.equilibria import find_equilibria
 from mso_jax.search.found import Ending, Minima
 from mso_jax.search.minima import find_minima
+from mso_jax.search.objectives import SumOfSquares
 from mso_jax.search.space import Space
 
 _CLUSTERS_PER_ROW = 2  # of a result of fixed size, since some clusters polish to the same solution
+_JACOBIANS_PER_ROW, _LEAST_ROWS = 90, 8  # several times what the usual task takes
 _PADDED_ROWS = 256  # lists of any length share compilations
 
 
@@ -38,7 +40,7 @@ def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | N
     """The verified solutions near the clusters. Each one's share is that of the ends which lie nearest to it."""
     clusters = cluster_points(family.domain, ends, family.embed, size and _CLUSTERS_PER_ROW * size)
     if is_eager():
-        found = search_of(family)(key, (task,), starts=clusters.points, explore=False, size=size)
+        found = search_of(family)(key, (task,), starts=clusters.points, **_options(family, size))
     else:
         one_task = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (task, clusters.points))
         found = jax.tree.map(lambda leaf: leaf[0], _polishing_tasks(family, size)(*one_task))
@@ -52,13 +54,21 @@ def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | N
     return dataclasses.replace(found, shares=shares, effort=dataclasses.replace(found.effort, starts=clusters.starts))
 
 
+def _options(family: Family, size: int | None) -> dict[str, Any]:
+    """Gauss-Newton finishes a fit in a few steps. Unchecked, a few singular tasks cost more than the rest."""
+    options: dict[str, Any] = {"explore": False, "size": size}
+    if size is not None and isinstance(family.objective, SumOfSquares):
+        options["max_evals"] = _JACOBIANS_PER_ROW * max(size, _LEAST_ROWS) * (family.space.size + 1)
+    return options
+
+
 def _polishing_tasks(family: Family, size: int | None) -> Any:
     """A search from each task's own starts. `vmap` adds to its tasks, so that none waits for another's slow runs."""
 
     @jax.custom_batching.custom_vmap
     def polished(tasks: Tree, starts: Tree) -> Any:
         unused = jax.random.key(0)
-        return search_of(family)(unused, (tasks,), args_axes=0, starts=starts, explore=False, size=size)
+        return search_of(family)(unused, (tasks,), args_axes=0, starts=starts, **_options(family, size))
 
     @polished.def_vmap
     def together(count: int, is_mapped: Tree, *inputs: Tree) -> Any:

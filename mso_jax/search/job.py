@@ -29,6 +29,7 @@ _LEAST_STARTS, _MOST_STARTS = 32, 256  # for one task in one round
 _SPARE_ROWS = 8  # in each list, for doubtful points
 _ROUND_NUMBERS = 2**24  # in the arguments that a round copies for its starts
 _WIDENING = 8  # of a lone task's round, so that its slowest runs are a small part of it
+_SHORTER_NEARBY = 8  # how much sooner a run from one of the user's own starts may end
 _MAPPED_AT_ONCE = 128  # tasks
 _MOST_EVALS = 2**31 - 2**24  # that an int32 can count
 
@@ -85,7 +86,7 @@ class Job:
         lanes = min(2 ** int(np.ceil(np.log2(lanes))), max(_ROUND_NUMBERS * count // max(trees.size(own_args), 1), 1))
         # Merging a round into a list costs the square of its length, so a long list takes more starts at a time.
         each = max(2 ** int(np.log2(max(lanes // 4 // count, size))), min(_LEAST_STARTS, lanes))
-        run_evals = method.usual_steps * method.evals_per_step
+        run_evals = method.usual_steps * method.evals_per_step // (1 if explores else _SHORTER_NEARBY)
         each = min(
             each if explores else own.shape[-2],
             _MOST_STARTS,

@@ -66,7 +66,7 @@ class Limits:
     def linearised(self, x: jax.Array) -> Linearised:
         normals, values = jax.jacrev(lambda x: (self.values(x),) * 2, has_aux=True)(x)
         normals, span = jnp.where(jnp.isfinite(normals), normals, 0), self.space.span(x)
-        terms = jnp.sum(jnp.abs(normals) * (jnp.abs(x) + 0.01 * span)[None], axis=1)
+        terms = jnp.sum(jnp.abs(normals) * self.space.term_sizes(x)[None], axis=1)
         sizes = jnp.linalg.norm(normals * span[None], axis=1)
         return Linearised(values, normals, sizes, trees.epsilon(x) * terms)
 

@@ -176,6 +176,10 @@ class Space:
         """The size of each coordinate, which is its unit where nothing better is known."""
         return self._where_boxed(abs(x) + _LEAST_MAGNITUDE * self.span(x))
 
+    def term_sizes(self, x: Any) -> Any:
+        """How large each coordinate is in the sums that it enters, whose rounding remains where it is zero."""
+        return abs(x) + 0.01 * self.span(x)
+
     def resolution(self, x: Any) -> Any:
         """The smallest change that means anything, in each coordinate of x."""
         return trees.epsilon(self.extent) * (abs(x) + 0.01 * self.magnitude(x))

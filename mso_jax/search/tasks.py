@@ -72,7 +72,7 @@ def _with_bred(job: Job, known: Entries, numbers: jax.Array, spread: jax.Array) 
     """These starts, with some bred from the task's solutions once it has two."""
     space, isolated = job.method.space, known.kinds == Kind.ISOLATED
     parents, count = known.points[jnp.argsort(~isolated)], isolated.sum(dtype=jnp.int32)
-    draws = starts.lattice(jnp.resize(job.shift, 3), numbers, space.dtype)
+    draws = starts.lattice(jnp.resize(job.shift, (3,)), numbers, space.dtype)
     bred = jax.vmap(lambda u: space.project(starts.shifted(parents, count, u)))(draws)
     return jnp.where(((numbers % _BRED_EVERY == 0) & (count > 1))[:, None], bred, spread)
 

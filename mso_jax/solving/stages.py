@@ -45,6 +45,7 @@ MAX_DENSE = 1024
 _MAX_QUICK_DENSE = 128  # past this, a few Krylov cycles cost less than factorising
 _FEW_VARIABLES = 2  # up to this, `auto_eg` has so little memory that its steps are cheap too
 _CHEAP_PATIENCE, _ANDERSON_PATIENCE = 62, 100  # evaluations for each tenfold fall of the residual
+_BALANCING_PATIENCE = 500  # further evaluations, in which the leaves of a large point find their own steps
 _MAX_QUICK_NEWTON = 128  # up to this, Newton's method costs less than a failed run of `auto_eg`
 _MAX_RESCALED = 16  # variables
 _COSTLY = 150  # operations a variable; about what a step of `auto_eg` costs besides F
@@ -126,7 +127,8 @@ def run_stages(problem: Problem, method: Any, items: Item, mesh: Mesh | None) ->
             program = Check(Precise.of(problem, like), kind)
         elif kind is Optimistic:
             balances = size > MAX_DENSE and len(jax.tree.leaves(like)) > 1
-            return engine.run(Optimistic(problem, None, setting, balances=balances), **work)
+            patience = setting + balances * _BALANCING_PATIENCE
+            return engine.run(Optimistic(problem, None, patience, balances=balances), **work)
         else:
             patience = setting if method is None else None
             return engine.run(Iteration(problem, kind, patience, rescales and kind is auto_eg()), **work)

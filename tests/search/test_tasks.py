@@ -7,6 +7,7 @@ import mso_jax as mso
 from benchmarks import tasks
 from benchmarks.tasks import bimatrix_operator
 from mso_jax import Box
+from mso_jax.search.starts import shifted
 
 
 def cubic(x, c):
@@ -83,3 +84,10 @@ def test_bad_options_are_named(options, names, key):
 def test_under_jit_a_search_asks_for_a_size(key):
     with pytest.raises(ValueError, match="size="):
         jax.jit(lambda key: mso.find_minima(jnp.sin, Box(0, 9), key))(key)
+
+
+def test_a_bred_start_repeats_the_offset_between_two_other_solutions(key):
+    corners = jnp.array([[0.0, 0], [1, 0], [0, 1], [np.nan, np.nan]])
+    bred = jax.vmap(lambda u: shifted(corners, 3, u))(jax.random.uniform(key, (200, 3))).tolist()
+    assert [1, 1] in bred and np.isfinite(bred).all()
+    assert not any(corner in bred for corner in corners.tolist())

@@ -131,3 +131,11 @@ def test_units_hardly_change_the_effort_on_a_cycle(problem, key, x64):
     even, scaled = (mso.solve_batch(F, starts * unit, args=(unit,), args_axes=0) for unit in (uneven**0, uneven))
     assert even.converged.all() and scaled.converged.mean() >= 0.97
     assert np.median(scaled.evals) < 2 * np.median(even.evals)
+
+
+def test_each_leaf_of_a_large_point_may_have_its_own_unit():
+    target, unit = np.random.default_rng(0).normal(size=(2, 600)).astype("f4"), 1000
+    F = lambda z: (z[0] - target[0] + (z[1] / unit - target[1]), (z[1] / unit - target[1] - z[0] + target[0]) / unit)
+    solved = mso.solve(F, (np.ones(600), np.ones(600)), max_evals=1500)
+    assert solved.converged
+    np.testing.assert_allclose([solved.value[0], solved.value[1] / unit], target, atol=1e-3)

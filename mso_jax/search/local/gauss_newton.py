@@ -92,9 +92,6 @@ class GaussNewton(LocalMethod):
             jacobian, residual = jax.jacrev(lambda x: (self.residual(x),) * 2, has_aux=True)(x)
             return residual, jacobian.T
 
-    def _terms(self, x: jax.Array) -> jax.Array:
-        return jnp.abs(x) + 0.01 * self.space.span(x)
-
     def init(self, item: Start) -> State:
         point = self.space.project(item.point)
         zero, residual = jnp.zeros((), point.dtype), jnp.zeros_like(jax.eval_shape(self.residual, point))
@@ -195,7 +192,7 @@ class Fit(GaussNewton, Minimiser):
         return levelled | self._is_exact(state.point, state.residual, state.columns, roundings=0.5)
 
     def _is_exact(self, x: jax.Array, residual: jax.Array, columns: jax.Array, roundings: float) -> jax.Array:
-        return length(residual) <= roundings * length(_change(columns, trees.epsilon(x) * self._terms(x)))
+        return length(residual) <= roundings * length(_change(columns, trees.epsilon(x) * self.space.term_sizes(x)))
 
     def result(self, state: State, item: Start) -> Outcome:
         return Outcome(self.space.wrap(state.point), state.length**2, state.start_length**2, state.settled, state.steps)
@@ -232,7 +229,7 @@ class RootFinder(GaussNewton):
 
     def _is_near_zero(self, state: State) -> jax.Array:
         epsilon = trees.epsilon(state.point)
-        return self._explained(state, epsilon**0.5 * self._terms(state.point)) | (state.length < 16 * epsilon)
+        return self._explained(state, epsilon**0.5 * self.space.term_sizes(state.point)) | (state.length < 16 * epsilon)
 
     def _is_over(self, state: State, proposal: Proposal, gain: jax.Array, accepted: jax.Array) -> jax.Array:
         exact = self._explained(state, self.space.resolution(state.point) / 2)
@@ -273,7 +270,7 @@ class RootFinder(GaussNewton):
 
     def _slack(self, x: jax.Array, columns: jax.Array) -> jax.Array:
         """What the rounding of other equations can add to each, through the point."""
-        return _change(columns, trees.epsilon(x) ** 0.5 * self._terms(x))
+        return _change(columns, trees.epsilon(x) ** 0.5 * self.space.term_sizes(x))
 
     def _rounding(self, x: jax.Array, residual: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The rounding error of each equation, and whether one is zero all over a region, as by underflow.
@@ -282,7 +279,7 @@ class RootFinder(GaussNewton):
         """
         space, epsilon = self.space, trees.epsilon(x)
         first, second = patterns(2, space.size, x.dtype)
-        near, far = epsilon**0.5 / 2 * self._terms(x), 0.01 * space.span(x)
+        near, far = epsilon**0.5 / 2 * self.space.term_sizes(x), 0.01 * space.span(x)
         moves = jnp.stack([near * first, near * second, far * first])
         probes = jax.vmap(space.project)(x[None] + jnp.vstack([moves, -moves]))
         values, moves = jax.vmap(self.residual)(probes), probes - x[None]
@@ -290,7 +287,7 @@ class RootFinder(GaussNewton):
         errors = jnp.where(jnp.isfinite(errors), errors, 0).reshape(2, 3, -1)
         # A jump or a kink shows on one side only, so the smaller side counts.
         measured = errors[:, :2].min(axis=0).max(axis=0)
-        from_point = _change(columns, epsilon * self._terms(x))
+        from_point = _change(columns, epsilon * self.space.term_sizes(x))
         moved = jnp.any(jnp.abs(moves[2::3]) > far[None] / 4, axis=1)
         vanishes = moved[:, None] & (values[2::3] == 0) & self._can_underflow()[None]
         return measured + from_point, vanishes.any()
