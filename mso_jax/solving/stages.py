@@ -42,7 +42,7 @@ from mso_jax.solving.solution import CANDIDATE, REFUTED, RUNNING, TOO_SLOW, Solu
 MAX_DENSE = 1024
 """Variables, above which no Jacobian is formed."""
 
-_MAX_QUICK_DENSE = 128  # past this, a few Krylov cycles cost less than factorising
+_MAX_QUICK_DENSE = 64  # past this, a few Krylov cycles cost less than factorising
 _FEW_VARIABLES = 2  # up to this, `auto_eg` has so little memory that its steps are cheap too
 _CHEAP_PATIENCE, _ANDERSON_PATIENCE = 62, 100  # evaluations for each tenfold fall of the residual
 _BALANCING_PATIENCE = 500  # further evaluations, in which the leaves of a large point find their own steps
