@@ -24,7 +24,7 @@ def tricks():
         cpu.Trick.SCALARS: small,
         cpu.Trick.ONE_KERNEL: small,
         cpu.Trick.FOLDING: draw(256, 1000),
-        cpu.Trick.THREADS: large,
+        cpu.Trick.THREADS: small,
         cpu.Trick.WIDE_VECTORS: small,
         cpu.Trick.QUICK_COMPILE: large[:1],
     }

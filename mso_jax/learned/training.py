@@ -33,7 +33,7 @@ _MOST_SEARCHED_VARIABLES = 24  # in more, a task's few starts miss too many solu
 _RARE = 0.1  # of tasks: this many may have a continuum, too many solutions or none
 _LEAST_SOLVED, _MOST_SOLVED = 512, 16_384  # tasks
 _USES_OF_A_TASK = 64  # on average; fewer would spend more on solving than it gains
-_SOLVING_WORK = 4e6  # elementwise operations for each step of training, which is about half its time
+_SOLVING_WORK = 8e6  # elementwise operations for each step of training: fewer tasks cost recall on a costly family
 _SEARCH_OVERHEAD = 300  # elementwise operations for each evaluation
 _SOLVED_LOSS = {"solved": True}  # as a checkpoint records it
 
@@ -188,8 +188,8 @@ def _matching(trainer: Trainer, trial: Solved) -> Plan:
     recipe = options.recipe(int(np.clip(500 * family.space.size**2, *_MATCHING_STEPS)), **_MATCHING)
     work = trial.evals.mean(dtype=float) * (cost_of(family, trainer.examples) + _SEARCH_OVERHEAD)
     wanted = recipe.steps * min(recipe.batch_tasks / _USES_OF_A_TASK, _SOLVING_WORK / work)
-    count = 2 ** round(np.log2(np.clip(wanted, _LEAST_SOLVED, _MOST_SOLVED)))
-    numbers = progress_bar(options.progress, range(1, 1 + count // _SEARCHED_AT_ONCE), "solving", unit="batch")
+    batches = int(np.ceil(np.clip(wanted, _LEAST_SOLVED, _MOST_SOLVED) / _SEARCHED_AT_ONCE))
+    numbers = progress_bar(options.progress, range(1, 1 + batches), "solving", unit="batch")
     solved = jax.tree.map(lambda *parts: np.concatenate(parts), *(_solve(trainer, number, size) for number in numbers))
     known = dataclasses.replace(family, observe=lambda row: row["observed"], augment=None)
     source = TaskSource(known, solved.as_data_set(), options.batch_tasks, options.progress)
