@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from mso_jax._core.extras import require
 from mso_jax.apps.detection.boxes import corners, from_corners, overlaps
 from mso_jax.apps.detection.datasets import Dataset
 from mso_jax.apps.detection.detector import Detector, in_pixels
 from mso_jax.apps.detection.formats import Rules
+from mso_jax.learned.tasks import progress_bar
 from mso_jax.search.witness import witness_distances
 
 _MATCH = 0.5  # intersection over union
@@ -114,7 +114,7 @@ def evaluate(detector: Detector, dataset: Dataset, progress: bool = True, *, rul
 
     def results() -> Iterable[Result]:
         ordered = sorted(dataset.examples, key=lambda example: example.number)
-        for example in tqdm(ordered, "evaluating", unit="image", disable=not progress):
+        for example in progress_bar(progress, ordered, "evaluating", unit="image"):
             boxes, scores = detector.relative_boxes(example.path)
             framed = from_corners(corners(boxes.astype(float)).clip(0, 1))  # as `predict` gives them
             yield Result(framed, scores, example.boxes, example.difficult, example.crowds, example.size)
