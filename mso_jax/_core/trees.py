@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 Tree: TypeAlias = Any
 
-_MANY_LEAVES, _SMALL_LEAF = 16, 1024
+_MANY_LEAVES, _SMALL_LEAF, _LONG_LEAF = 16, 1024, 16_384
 _FLOATS = (np.dtype("float32"), np.dtype("float64"))
 
 
@@ -67,7 +67,10 @@ def dot(a: Tree, b: Tree) -> jax.Array:
     dtype = scalar_dtype(a)
 
     def leaf(x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(y, dtype))  # on a CPU, twice as fast as `vdot`
+        # Of the two ways to write each case, these are the ones that XLA's CPU backend runs fast.
+        if x is y or np.size(x) <= _LONG_LEAF:
+            return jnp.sum(jnp.asarray(x, dtype) * jnp.asarray(y, dtype))
+        return jnp.vdot(jnp.asarray(x, dtype), jnp.asarray(y, dtype), precision="highest")
 
     left = _packed(a)
     return total(list(map(leaf, left, left if a is b else _packed(b))))
