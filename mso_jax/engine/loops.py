@@ -92,15 +92,7 @@ def _refill(lanes: Lanes, queue: _Queue, block: Block) -> tuple[Block, Columns]:
 def _round(lanes: Lanes, block: Block, item: Columns) -> Block:
     """A few steps and a review."""
     plan, occupied = lanes.plan, block.position != NO_ITEM
-    # For a step on scalars, asking whether any lane runs costs more than the steps that it saves.
-    blind = plan.on_scalars and plan.width > 1
-
-    def unfinished(carry: tuple[Any, Columns]) -> jax.Array:
-        within = carry[0] < plan.round_steps
-        return within if blind else within & (lanes.running(carry[1]) & occupied).any()
-
-    _, state = lax.while_loop(unfinished, lambda c: (c[0] + 1, lanes.step(c[1], item)), (np.int32(0), block.state))
-    state = lanes.review(state, item)
+    state = lanes.review(lanes.steps(block.state, item, occupied), item)
     idle_rounds = block.idle_rounds + jnp.sum(~block.busy, dtype=np.float32) if plan.narrows else block.idle_rounds
     return block._replace(busy=lanes.running(state) & occupied, state=state, idle_rounds=idle_rounds)
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax._core.trees import Tree
-from mso_jax.engine import cpu, loops, rows
-from mso_jax.engine.compiling import is_eager, jitted_for, tuned_jit
+from mso_jax.engine import loops, rows
+from mso_jax.engine.compiling import is_eager, jitted_for, options_for, tuned_jit
 from mso_jax.engine.cpu.threads import threaded
 from mso_jax.engine.loops import Progress
 from mso_jax.engine.plan import Plan, dealt_at_once, plan_for, trace
@@ -24,7 +24,8 @@ _FIRST_STRETCH_WORK = 3e8  # operations, before the machine's speed is known
 _STRETCH_GROWTH = 16
 _ALL_ROUNDS = 2**31 - 1
 
-_on_threads = {heavy: threaded(loops.advance, heavy=heavy) for heavy in (False, True)}
+_PROGRESS, _PLAN = (4,), (6,)  # among the arguments of `advance`; progress is donated, or each stretch would copy it
+_on_threads = threaded(loops.advance, _PROGRESS)
 
 
 def run(
@@ -58,12 +59,11 @@ def _run_on_device(plan: Plan, program: LaneProgram, items: Tree, only: Any) -> 
     def advance(shares: list[Progress], rounds: np.int32) -> list[Progress]:
         calls = [(program, items, only, np.int32(number), share, rounds) for number, share in enumerate(shares)]
         if plan.shares > 1:
-            return _on_threads[plan.is_heavy](plan, calls)
-        arrays = None if plan.is_heavy else len(jax.tree.leaves(calls[0]))
-        options = cpu.compiler_options(plan.optimised, arrays) if is_eager() else {}
-        return [jitted_for(loops.advance, (*calls[0], plan), (6,), options)(*calls[0], plan)]
+            return _on_threads(plan, calls, plan.is_heavy)
+        options = options_for(calls[0], heavy=plan.is_heavy, optimised=plan.optimised)
+        return [jitted_for(loops.advance, (*calls[0], plan), _PLAN, options, _PROGRESS)(*calls[0], plan)]
 
-    shares = [loops.blank_progress(plan)] * plan.shares
+    shares = [loops.blank_progress(plan) for _ in range(plan.shares)]
     while True:
         shares = _to_the_end(plan, advance, shares)
         if not plan.optimised and shares[0].unfinished:

@@ -77,4 +77,4 @@ def roll_out(model: Model, x0: Tree, task: Tree, job: Rollout) -> Tree:
     if threads == 1:
         return _in_one_call(model, x0, task, 0, job)
     calls = [(model, x0, task, np.int32(share)) for share in range(threads)]
-    return _joined(_on_threads(job._replace(shares=threads), calls), count)
+    return _joined(_on_threads(job._replace(shares=threads), calls, True), count)

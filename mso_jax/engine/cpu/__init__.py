@@ -23,7 +23,7 @@ class Trick(enum.Flag):
 
 
 _HAS_OLDER_EMITTERS = jaxlib.__version__.startswith("0.10.")
-_MANY_ARRAYS = 200  # past this, the older emitters take longer than the newer to join them
+_MANY_ARRAYS = 100  # past this, the older emitters take longer than the newer to join them
 _allowed = contextvars.ContextVar("allowed_tricks", default=Trick.ALL)
 
 

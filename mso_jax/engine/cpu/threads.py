@@ -11,7 +11,7 @@ import jax
 
 from mso_jax._core import trees
 from mso_jax.engine import cpu
-from mso_jax.engine.compiling import is_eager, jitted_for
+from mso_jax.engine.compiling import Positions, is_eager, jitted_for, options_for
 
 # With a thread on each core already, splitting a kernel across threads only adds waiting.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
@@ -38,30 +38,30 @@ class _Executable:
     call: Any
 
 
-def threaded(function: Callable[..., Any], *, heavy: bool = True) -> Callable[[Any, Sequence[Any]], list[Any]]:
-    """Maps `(static, calls)` to `[function(*call, static) for call in calls]`, for calls of the same shapes.
+def threaded(function: Callable[..., Any], donated: Positions = ()) -> Callable[[Any, Sequence[Any], bool], list[Any]]:
+    """Maps `(static, calls, heavy)` to `[function(*call, static) for call in calls]`, for calls of the same shapes.
 
     `heavy` is as in `tuned_jit`.
     """
 
     # Returning the executable from a `jit` puts it in JAX's fastest cache, under all that it depends on.
-    def executable(call: Any, static: Any) -> _Executable:
-        options = cpu.compiler_options(arrays=None if heavy else len(jax.tree.leaves(call))) | _ONE_THREAD
-        jitted = jax.jit(lambda call: function(*call, static), compiler_options=options)
+    def executable(call: Any, static: Any, heavy: bool) -> _Executable:
         with jax.core.eval_context():
-            return _Executable(jitted.lower(jax.tree.map(trees.form_of, call)).compile())
+            options = options_for(call, heavy=heavy) | _ONE_THREAD
+            jitted = jax.jit(lambda *call: function(*call, static), donate_argnums=donated, compiler_options=options)
+            return _Executable(jitted.lower(*jax.tree.map(trees.form_of, call)).compile())
 
-    def run(static: Any, calls: Sequence[Any]) -> list[Any]:
+    def run(static: Any, calls: Sequence[Any], heavy: bool) -> list[Any]:
         # Threads do not inherit JAX's context managers, so compile here and pass on the one that shapes inputs.
-        compiled = jitted_for(executable, (calls[0], static), (1,), {})(calls[0], static).call
+        compiled = jitted_for(executable, (calls[0], static, heavy), (1, 2), {})(calls[0], static, heavy).call
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def start(call: Any) -> Any:
             with jax.enable_x64(x64):
-                return compiled(call)
+                return compiled(*call)
 
         # Calls from one thread run in turn, and calls from several at once.
         others = _pool().map(start, calls[1:])
-        return [compiled(calls[0]), *others]
+        return [compiled(*calls[0]), *others]
 
     return run
