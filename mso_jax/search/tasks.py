@@ -49,8 +49,10 @@ def _propose(job: Job, lists: Lists) -> Round:
     def for_task(position: jax.Array) -> Start:
         done = lists.starts[position]
         numbers = done + jnp.arange(layout.starts, dtype=jnp.int32)
-        points, scale = job.spread(numbers)
-        points, fresh = _with_bred(job, lists.entries.take(position), numbers, points), numbers >= job.own_count
+        (points, scale), fresh = job.spread(numbers), numbers >= job.own_count
+        if layout.explores:
+            is_bred, bred = _bred(job, lists.entries.take(position), numbers)
+            points, scale = jnp.where(is_bred, bred, points), jnp.where(is_bred, space.span(bred), scale)
         if job.own_count:
             own = jnp.take(job.own if job.own.ndim == 2 else job.own[position], numbers, axis=0, mode="clip")
             points, scale = (
@@ -68,13 +70,13 @@ def _propose(job: Job, lists: Lists) -> Round:
     return Round(positions, proposed, job.tasks_at(jnp.repeat(positions, layout.starts)))
 
 
-def _with_bred(job: Job, known: Entries, numbers: jax.Array, spread: jax.Array) -> jax.Array:
-    """These starts, with some bred from the task's solutions once it has two."""
+def _bred(job: Job, known: Entries, numbers: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which starts are bred from the task's solutions, once it has two, and where they then lie."""
     space, isolated = job.method.space, known.kinds == Kind.ISOLATED
     parents, count = known.points[jnp.argsort(~isolated)], isolated.sum(dtype=jnp.int32)
     draws = starts.lattice(jnp.resize(job.shift, (3,)), numbers, space.dtype)
     bred = jax.vmap(lambda u: space.project(starts.shifted(parents, count, u)))(draws)
-    return jnp.where(((numbers % _BRED_EVERY == 0) & (count > 1))[:, None], bred, spread)
+    return ((numbers % _BRED_EVERY == 0) & (count > 1))[:, None], bred
 
 
 def _run(job: Job, round_: Round) -> Outcome:

@@ -74,11 +74,18 @@ def _can_rescale(problem: Problem, like: Tree) -> bool:
     return is_small and problem.terms is None and problem.operator.derivative(like) is not None
 
 
-def _default_stages(problem: Problem, size: int, rescales: bool) -> list[Stage]:
+def _balances(like: Tree) -> bool:
+    """Whether each leaf finds a step of its own, which pays only where Newton's method is out of reach."""
+    return trees.size(like) > MAX_DENSE and len(jax.tree.leaves(like)) > 1
+
+
+def _default_stages(problem: Problem, like: Tree, rescales: bool) -> list[Stage]:
+    size = trees.size(like)
     is_cheap, not_yet = _is_cheap(problem, size), (*_UNSOLVED, Status.PRECISION_LIMIT)
     # On a sphere, optimistic steps can overshoot the centre and settle on a saddle.
     starts_cheaply = is_cheap and size > _FEW_VARIABLES and problem.is_convex
-    cheap = [Stage(Optimistic, not_yet, _CHEAP_PATIENCE + size // 8)] if starts_cheaply else []
+    cheap_patience = _CHEAP_PATIENCE + size // 8 + _balances(like) * _BALANCING_PATIENCE
+    cheap = [Stage(Optimistic, not_yet, cheap_patience)] if starts_cheaply else []
     if size > MAX_DENSE:
         return [*cheap, Stage(auto_eg(), not_yet, NEVER)]
     from_start, last = Stage(Newton, _UNSOLVED, True), Stage(auto_eg(), _UNSOLVED, NEVER)
@@ -110,7 +117,7 @@ def run_stages(problem: Problem, method: Any, items: Item, mesh: Mesh | None) ->
     """The solution for each item, by the given method or, if that is None, by the default stages."""
     like = trees.row_like(items.start)
     size, rescales = trees.size(like), method is None and _can_rescale(problem, like)
-    stages = _default_stages(problem, size, rescales) if method is None else [Stage(method, (RUNNING,))]
+    stages = _default_stages(problem, like, rescales) if method is None else [Stage(method, (RUNNING,))]
     if problem.tol is None:
         stages = _with_checks(stages, size, count_rows(items.start))
     if method is not None and problem.least_violation is not None and size <= MAX_DENSE:
@@ -126,9 +133,7 @@ def run_stages(problem: Problem, method: Any, items: Item, mesh: Mesh | None) ->
         elif isinstance(kind, Solver):
             program = Check(Precise.of(problem, like), kind)
         elif kind is Optimistic:
-            balances = size > MAX_DENSE and len(jax.tree.leaves(like)) > 1
-            patience = setting + balances * _BALANCING_PATIENCE
-            return engine.run(Optimistic(problem, None, patience, balances=balances), **work)
+            return engine.run(Optimistic(problem, None, setting, balances=_balances(like)), **work)
         else:
             patience = setting if method is None else None
             return engine.run(Iteration(problem, kind, patience, rescales and kind is auto_eg()), **work)
