@@ -96,3 +96,13 @@ def test_a_market_with_no_upper_bound(key):
     found = mso.find_equilibria(F, Box([0, 0], np.inf), key)
     assert_same_set(found.points, [[45, 0]], 1e-4)
     assert found.at_bound.all() and found.complete
+
+
+def test_a_start_just_off_an_equilibrium_s_face_leads_to_that_equilibrium(key):
+    random = np.random.default_rng(0)
+    pairs = [(game, point) for game in random.random((60, 2, 3, 3)) for point in by_support_enumeration(*game)]
+    games, exact = (np.array(column) for column in zip(*pairs))
+    starts = np.split((exact + 0.002 * random.random(exact.shape))[:, None], 2, axis=-1)
+    F, domain = lambda z, payoffs: bimatrix_operator(z, *payoffs), (mso.Simplex(3),) * 2
+    found = mso.find_equilibria(F, domain, key, (games,), args_axes=0, size=1, starts=tuple(starts), explore=False)
+    np.testing.assert_allclose(np.concatenate(found.points, axis=-1)[:, 0], exact, atol=1e-3)

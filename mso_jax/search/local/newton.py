@@ -15,6 +15,7 @@ from mso_jax.search.regularity import Verdict, examine_zero
 
 _SHIFT = 0.05
 _MOST_ABSORBED = 2  # spans that h may lie past a bound
+_FACE_STEP = 0.25  # of the step of G; a longer one would press a start against faces far from it
 _FREE_STEPS = 40  # after which a lane must converge steadily, or stop
 _MOST_NOISE = 0.01  # of the span: the error that rounding in F may cause in a solution
 
@@ -86,6 +87,11 @@ class Newton(LocalMethod):
         field = self.field(point)[0]
         return point - self.task.weights * (field - self.space.tangent(point, field))
 
+    def _lift_from_near(self, point: jax.Array) -> jax.Array:
+        """As `_lift`, for a point that may lie just off its solution's face: a short step along F finds the face."""
+        ahead = point - _FACE_STEP * self.task.weights * self.field(point)[0]
+        return point + (ahead - self.space.project(ahead)) / _FACE_STEP
+
     def init(self, item: Start) -> State:
         space, point = self.space, self.space.project(item.point)
         # Stretching some fresh starts past the boundary tries faces of every dimension.
@@ -95,8 +101,7 @@ class Newton(LocalMethod):
         stretched = jnp.where(
             draw > 0.4, jnp.where(jnp.isinf(space.extent), point * (1 - 2 * (draw * 64 % 1 < 0.3)), stretched), point
         )
-        near_solution = self._lift(space.project(point - 1e-3 * self.task.weights * self.field(point)[0]))
-        lifted = jnp.where(item.fresh, stretched, near_solution)
+        lifted = jnp.where(item.fresh, stretched, self._lift_from_near(point))
         zero, blank = jnp.zeros((), point.dtype), jnp.zeros_like(point)
         return State(lifted, blank, blank, jnp.outer(blank, blank), zero + 0.5, zero, jnp.int32(0), item.max_steps > 0)
 
