@@ -1,5 +1,7 @@
 """Operators that learn from solved tasks, with the defaults: how many solutions they keep, and when they pay."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 import mso_jax as mso
 from benchmarks import tasks
 from benchmarks.timing import duration, row, side_by_side, table, timed
+from mso_jax.problems.arms import arm_pose
 
 KEY, UNSEEN = jax.random.key(0), jax.random.key(1)
 
@@ -15,10 +18,12 @@ def unseen_tasks(family, count):
     return jax.vmap(family.sample_task)(jax.random.split(UNSEEN, count))
 
 
-def recall(points, truth, near):
+def recall(points, truth, near, period=None):
     """The share of the true solutions with a point that is near in every coordinate. Both have NaN in spare rows."""
     points, truth = (np.reshape(x, (*np.shape(x)[:2], -1)) for x in (points, truth))
-    gaps = np.nan_to_num(np.abs(points[:, :, None] - truth[:, None]).max(axis=-1), nan=np.inf).min(axis=1)
+    offsets = points[:, :, None] - truth[:, None]
+    offsets = offsets if period is None else (offsets + period / 2) % period - period / 2
+    gaps = np.nan_to_num(np.abs(offsets).max(axis=-1), nan=np.inf).min(axis=1)
     return np.mean(gaps[np.isfinite(truth[..., 0])] < near)
 
 
@@ -33,10 +38,25 @@ def arm(count=500):
     exact = tasks.score(np.where(found.values[..., None] < 1e-8, found.points, np.nan), targets)[0]
     table(f"UR5, {count} unseen poses, 64 starts", "training", "within 0.1 rad", "exact once polished", "evals a pose")
     row(duration(training), f"{near:.1%}", f"{exact:.1%}", round(float(found.evals.mean())))
-    return prox
 
 
-def miss_at_the_far_end(slope, task, steps=400):
+def puma(count=500):
+    """An arm that nothing was tuned on. Its solutions are those that `find_roots` lists."""
+    joints = (0, 0, 90), (0, 0.4318, 0), (0.15005, 0.0203, -90), (0.4318, 0, 90), (0, 0, -90), (0, 0, 0)
+    family = mso.problems.arm(joints)
+    (training, prox), poses = timed(lambda: mso.train_prox(family, KEY)), unseen_tasks(family, count)
+    miss = lambda angles, pose: arm_pose(angles, joints) - pose
+    truth = mso.find_roots(miss, family.domain, UNSEEN, (poses,), args_axes=0, size=8)
+    ends = jax.vmap(prox.rollout, (None, 0))(family.domain.sample(UNSEEN, 64), poses)
+    found = jax.jit(jax.vmap(lambda pose: prox.find_minima(pose, KEY, size=8)))(poses)
+    exact = np.where(found.values[..., None] < 1e-8, found.points, np.nan)
+    shares = (f"{recall(points, truth.points, near, 2 * np.pi):.1%}" for points, near in ((ends, 0.1), (exact, 0.01)))
+    header = "solutions a pose", "training", "within 0.1 rad", "exact once polished", "evals a pose"
+    table(f"PUMA 560, {count} unseen poses, 64 starts", *header)
+    row(float(truth.count.mean()), duration(training), *shares, round(float(found.evals.mean())))
+
+
+def miss_at_the_far_end(slope, task, steps):
     """Duffing's u'' = push - load u - u^3 with u(0) = u(1) = 0, by shooting with Runge-Kutta steps."""
     rate = lambda y: jnp.stack([y[1], task[1] - task[0] * y[0] - y[0] ** 3])
 
@@ -49,10 +69,17 @@ def miss_at_the_far_end(slope, task, steps=400):
     return jax.lax.fori_loop(0, steps, step, jnp.stack([0 * slope, slope]))[0]
 
 
-def shooting(count=512):
+def shooting():
+    for steps in (400, 10_000):
+        shooting_with(steps)
+
+
+def shooting_with(steps, count=512):
     """Each search gets the fewest starts, of a rising series, that reach 98% of the solutions."""
     draw = lambda key: jax.random.uniform(key, (2,), minval=jnp.array([0, -5]), maxval=jnp.array([8, 5]))
-    family = mso.Family(mso.least_squares(miss_at_the_far_end), mso.Box(-120, 120), draw)
+    family = mso.Family(
+        mso.least_squares(functools.partial(miss_at_the_far_end, steps=steps)), mso.Box(-120, 120), draw
+    )
     (training, prox), unseen = timed(lambda: mso.train_prox(family, KEY)), unseen_tasks(family, count)
     search = lambda **options: mso.find_minima(family.objective, family.domain, KEY, (unseen,), args_axes=0, **options)
     zeros = lambda found: np.where(found.values < 1e-6, found.points, np.nan)
@@ -67,7 +94,7 @@ def shooting(count=512):
     }
     timings = side_by_side(*calls.values(), least=1)
     header = "method", "solutions found", "evals a task", "time a task", "tasks that repay training"
-    table(f"A boundary-value problem by shooting; training takes {duration(training)}", *header)
+    table(f"A boundary-value problem by shooting in {steps:,} steps; training takes {duration(training)}", *header)
     for name, (_, seconds, found) in zip(calls, timings):
         saved = (seconds - timings[0].run) / count
         share, repaid = recall(zeros(found), truth, 0.05), f"{training / saved:,.0f}" if saved > 0 else ""

@@ -92,9 +92,11 @@ def compare(setting, baselines=True, **options):
     score("learned, 5 steps", setting, lambda task, key: prox.rollout(draw(key), task), training)
     if not baselines:
         return score("the same, in bfloat16", setting, lambda task, key: prox.rollout(draw(key), task, bfloat16=True))
+    score("learned, 20 steps", setting, lambda task, key: prox.rollout(draw(key), task, 20), training)
     score("learned and polished", setting, lambda task, key: prox.find_minima(task, key).points, training)
     training, gol = timed(lambda: mso.train_gol(family, jax.random.key(0), setting.gol_step, progress=False, **options))
-    score("GOL, 100 steps", setting, lambda task, key: gol.rollout(draw(key), task, 100), training)
+    for steps in (5, 20, 100):
+        score(f"GOL, {steps} steps", setting, lambda task, key, n=steps: gol.rollout(draw(key), task, n), training)
     rate = optax.cosine_decay_schedule(setting.adam_rate, 500)
     score(
         "particle descent, 500 steps",
@@ -132,4 +134,8 @@ def families():
     compare(
         sampled_setting(sparse_family(random.normal(size=(4, 8)), random.normal(size=4)), 0.5, 1e-2, 0.1), steps=1500
     )
-    compare(sampled_setting(max_cut_family(), 0.05, 0.3, 0.1), steps=1500)
+
+
+def max_cut():
+    table("Max-cut on 8 vertices, with the default training", *HEADER)
+    compare(sampled_setting(max_cut_family(), 0.05, 0.3, 0.1, count=64))

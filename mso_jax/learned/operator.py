@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from mso_jax import domains
 from mso_jax._core import trees
 from mso_jax._core.trees import Tree
-from mso_jax.engine.compiling import is_eager
+from mso_jax.engine.compiling import is_eager, tuned_jit
 from mso_jax.learned import polishing, storage
 from mso_jax.learned.family import Family
 from mso_jax.learned.network import Architecture, Model, NetworkFactory, ProxNetwork, skeleton
@@ -22,10 +22,14 @@ from mso_jax.learned.rollout import Rollout, roll_out
 from mso_jax.learned.signature import Signature
 from mso_jax.learned.solved import Score
 from mso_jax.learned.storage import PathLike
+from mso_jax.search.entries import SPACING
 from mso_jax.search.found import Equilibria, Minima
 
 _STARTS = 1000
 _STARTS_PER_ROW, _LEAST_STARTS = 8, 64  # for a result of fixed size
+_STRETCHES = 1, 2, 6  # of starts from the middle, before they are projected: inside, near faces, at corners
+_ERRORS_IN_A_CLUSTER = 10  # median errors; ends that stray farther are rare enough to polish apart
+_LEAST_RADIUS = SPACING / 10  # finer clusters would fill a list of fixed size with copies
 
 
 @functools.partial(
@@ -120,9 +124,9 @@ class ProxOperator:
         if polish is None:
             polish = self.family.observe is None or not self._is_observed_part(task)
         ends = self._ends(self.family.observed(task) if polish else task, key, size, starts, steps)
-        return (
-            polishing.polish(self.family, ends, task, key, size) if polish else polishing.merge(self.family, ends, size)
-        )
+        if polish:
+            return polishing.polish(self.family, ends, task, key, size, self._cluster_radius)
+        return polishing.merge(self.family, ends, size, self._cluster_radius)
 
     def find_equilibria(
         self, task: Tree, key: jax.Array, *, size: int | None = None, starts: int | None = None, steps: int = 5
@@ -132,7 +136,14 @@ class ProxOperator:
             raise TypeError("this operator is for a family of objectives; use find_minima, or train a Family.of_game")
         task = trees.lists_as_arrays(task)
         ends = self._ends(self.family.observed(task), key, size, starts, steps)
-        return polishing.polish(self.family, ends, task, key, size)
+        return polishing.polish(self.family, ends, task, key, size, self._cluster_radius)
+
+    @property
+    def _cluster_radius(self) -> float:
+        """An operator that is known to be accurate can tell nearer solutions apart."""
+        if self.score is None:
+            return SPACING
+        return float(np.clip(_ERRORS_IN_A_CLUSTER * self.score.error, _LEAST_RADIUS, SPACING))
 
     def _ends(self, observed: Tree, key: jax.Array, size: int | None, starts: int | None, steps: int) -> Tree:
         if size is None and not is_eager():
@@ -141,7 +152,7 @@ class ProxOperator:
             if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
                 raise ValueError(f"{name} must be a positive Python integer, got {count!r}")
         starts = starts or (_STARTS if size is None else max(_LEAST_STARTS, _STARTS_PER_ROW * size))
-        return self.rollout(_sample(self.family.domain, key, starts), observed, steps)
+        return self.rollout(_starts(self.family, key, starts), observed, steps)
 
     def _is_observed_part(self, task: Tree) -> bool:
         return tuple(map(np.shape, jax.tree.leaves(task))) == self.architecture.task_shapes and not _is_whole(
@@ -179,7 +190,15 @@ def _is_whole(family: Family, task: Tree) -> bool:
     return family.sample_task is not None and trees.describe(family.task_form()) == trees.describe(task)
 
 
-_sample = jax.jit(domains.sample, static_argnums=2)
+@functools.partial(tuned_jit, static_argnums=(0, 2))
+def _starts(family: Family, key: jax.Array, count: int) -> Tree:
+    """Uniform starts. A game gets some on its faces and corners, where equilibria lie and few others come near."""
+    space, points = family.space, domains.sample(family.domain, key, count)
+    if not family.is_game:
+        return points
+    flat, middle = space.flatten(points), space.project(space.center)[None]
+    stretch = np.resize(np.array(_STRETCHES, space.dtype), count)[:, None]
+    return space.unflatten(jax.vmap(space.project)(middle + stretch * (flat - middle)))
 
 
 def _domain_kinds(family: Family) -> list[str]:

@@ -30,15 +30,15 @@ def search_of(family: Family) -> Any:
     return functools.partial(search, family.objective, family.domain)
 
 
-def merge(family: Family, ends: Tree, size: int | None) -> Minima:
+def merge(family: Family, ends: Tree, size: int | None, radius: float) -> Minima:
     """The clusters alone. They are never complete: a network may have given up a whole basin."""
-    clusters = cluster_points(family.domain, ends, family.embed, size)
+    clusters = cluster_points(family.domain, ends, family.embed, size, radius)
     return dataclasses.replace(clusters, effort=dataclasses.replace(clusters.effort, ending=Ending.OWN_STARTS))
 
 
-def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | None) -> Any:
+def polish(family: Family, ends: Tree, task: Tree, key: jax.Array, size: int | None, radius: float) -> Any:
     """The verified solutions near the clusters. Each one's share is that of the ends which lie nearest to it."""
-    clusters = cluster_points(family.domain, ends, family.embed, size and _CLUSTERS_PER_ROW * size)
+    clusters = cluster_points(family.domain, ends, family.embed, size and _CLUSTERS_PER_ROW * size, radius)
     if is_eager():
         found = search_of(family)(key, (task,), starts=clusters.points, **_options(family, size))
     else:

@@ -15,17 +15,19 @@ from mso_jax.search.merging import merge
 from mso_jax.search.space import Space
 
 
-def cluster_points(domain: Domains, points: Tree, embed: Embedding | None, size: int | None = None) -> Minima:
+def cluster_points(
+    domain: Domains, points: Tree, embed: Embedding | None, size: int | None = None, radius: float = SPACING
+) -> Minima:
     """One point for each cluster, the largest first. Clusters form around their densest spots.
 
-    Their radius is `SPACING`. With `size`, it works under `jit` and `vmap`.
+    `radius` is a share of the domain's size. With `size`, it works under `jit` and `vmap`.
     """
     space = Space.of(domain)
     chart, flat = Chart.of(space, embed), space.wrap(space.flatten(points).astype(space.dtype))
     if size is not None:
-        kept, shares, ending = _on_device(chart, flat, size)
+        kept, shares, ending = _on_device(chart, flat, size, radius)
     else:
-        kept, shares, ending = _on_host(np.asarray(_coordinates(chart, flat), float), np.asarray(flat))
+        kept, shares, ending = _on_host(np.asarray(_coordinates(chart, flat), float), np.asarray(flat), radius)
     effort = Effort(len(flat), 0, ending)
     return Minima(
         points=space.unflatten(kept), values=shares * np.nan, isolated=shares > 0, shares=shares, effort=effort
@@ -42,10 +44,10 @@ def _coordinates(chart: Chart, points: jax.Array) -> jax.Array:
     return chart.place(points, points)[0] / jnp.ptp(chart.place(samples, samples)[0], axis=0).max()
 
 
-def _on_host(coordinates: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, Ending]:
-    fine = merge(coordinates, SPACING / 4)[1]
+def _on_host(coordinates: np.ndarray, points: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, Ending]:
+    fine = merge(coordinates, radius / 4)[1]
     order = np.argsort(-np.bincount(fine)[fine], kind="stable")
-    kept, group = merge(coordinates[order], SPACING)
+    kept, group = merge(coordinates[order], radius)
     members = np.bincount(group)
     ranking = np.argsort(-members, kind="stable")
     return (
@@ -56,11 +58,11 @@ def _on_host(coordinates: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, n
 
 
 @functools.partial(tuned_jit, static_argnums=2)
-def _on_device(chart: Chart, points: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _on_device(chart: Chart, points: jax.Array, size: int, radius: float) -> tuple[jax.Array, jax.Array, jax.Array]:
     coordinates = _coordinates(chart, points)
     distances = jnp.linalg.norm(coordinates[:, None] - coordinates[None], axis=-1)
-    near = distances <= SPACING
-    density = near.sum(axis=1) + jnp.sum(distances <= SPACING / 4, axis=1)
+    near = distances <= radius
+    density = near.sum(axis=1) + jnp.sum(distances <= radius / 4, axis=1)
 
     def take_densest(free: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         center = jnp.argmax(jnp.where(free, density, -1))

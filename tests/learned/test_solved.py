@@ -53,6 +53,7 @@ def test_a_family_of_games_keeps_the_unstable_equilibrium(key):
     found = prox.find_equilibria([0.3, 0.8], key)
     np.testing.assert_allclose(sorted(found.points.tolist()), [[0, 0], [0.8, 0.3], [1, 1]], atol=1e-5)
     assert prox.score.reached > 0.95 and found.shares.sum() == pytest.approx(1) and found.starts == 1000
+    assert len(prox.find_equilibria([0.87, 0.87], key, starts=48)) == 3  # few uniform starts lie nearest to (1, 1)
     with pytest.raises(TypeError, match="use find_equilibria"):
         prox.find_minima([0.3, 0.8], key)
     with pytest.raises(ValueError, match="no objective to descend"):

@@ -32,3 +32,9 @@ def test_clusters_reach_across_a_seam(size):
     found = cluster_points(mso.Periodic(-np.pi, np.pi), jnp.array([1, 3.14, -3.14, 3.13, 1.001]), None, size)
     assert found.count == 2 and found.shares[:2].tolist() == pytest.approx([0.6, 0.4])
     np.testing.assert_allclose(np.abs(found.points[:2]), [3.14, 1], atol=0.02)
+
+
+@pytest.mark.parametrize("size", [None, 3])
+def test_a_smaller_radius_keeps_near_clusters_apart(size):
+    points = jnp.array([0.5, 0.5, 0.51, 0.51, 0.5001])
+    assert [cluster_points(mso.Box(0, 1), points, None, size, radius).count for radius in (0.02, 0.002)] == [1, 2]
