@@ -70,7 +70,7 @@ def miss_at_the_far_end(slope, task, steps):
 
 
 def shooting():
-    for steps in (400, 10_000):
+    for steps in (400, 4000):
         shooting_with(steps)
 
 
