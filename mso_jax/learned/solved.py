@@ -17,7 +17,8 @@ from mso_jax.learned.polishing import search_of
 from mso_jax.learned.rollout import Rollout, roll_out
 from mso_jax.search.found import Ending
 
-_MOST_EVALS = 200_000  # for one task
+_EVALS = 20_000, 200_000  # the least and most budget for one task
+_MOST_WORK = 1e10  # operations for one task, or a rare one whose runs keep stalling costs more than all the rest
 _REACHED = 0.02  # of the domain's extent
 _STARTS_PER_SOLUTION, _LEAST_STARTS = 8, 64
 
@@ -33,7 +34,8 @@ class Solved(NamedTuple):
 
     @classmethod
     def of(cls, family: Family, tasks: Tree, observed: Tree, key: jax.Array, size: int) -> "Solved":
-        limits = {"size": size, "max_evals": _MOST_EVALS, "progress": False}
+        max_evals = int(np.clip(_MOST_WORK / max(cost_of(family, tasks), 1), *_EVALS))
+        limits = {"size": size, "max_evals": max_evals, "progress": False}
         found = jax.device_get(search_of(family)(key, (tasks,), args_axes=0, **limits))
         solutions = np.asarray(family.space.flatten(found.points), "f4")
         has_continuum = found.isolated.sum(axis=1) < found.count
