@@ -35,6 +35,7 @@ def merge(points: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
     return first[kept], group[cell]
 
 
+@np.errstate(over="ignore", invalid="ignore")  # with no bounds, a run can end near the largest float
 def pairs_within(centers: np.ndarray, reach: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The positions (i, j) of every center and point with `|centers[i] - points[j]| <= reach[i]` in each coordinate.
 

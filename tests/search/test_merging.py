@@ -27,6 +27,13 @@ def test_pairs_within_boxes_of_any_size(seed, size):
     assert sorted(zip(*pairs_within(centers, reach, points))) == list(map(tuple, expected))
 
 
+@pytest.mark.filterwarnings("error")
+def test_points_near_the_largest_float_pair_with_no_warning():
+    points = np.array([[1.0, 2], [1e308, 1e308], [-1e308, 1], [1, 2.0001]])
+    pairs = pairs_within(points, np.full((4, 2), 1e-3), points)
+    assert sorted(zip(*pairs)) == [(0, 0), (0, 3), (1, 1), (2, 2), (3, 0), (3, 3)]
+
+
 @pytest.mark.parametrize("size", [None, 3])
 def test_clusters_reach_across_a_seam(size):
     found = cluster_points(mso.Periodic(-np.pi, np.pi), jnp.array([1, 3.14, -3.14, 3.13, 1.001]), None, size)
