@@ -25,7 +25,7 @@ from mso_jax.learned.trainer import Options, Plan, Trainer
 _WEIGHT_OVER_SLOPE = 0.015  # one proximal step may then cross the domain many times over, were f linear
 _FIRST_WEIGHT_OVER_SLOPE = 30
 _DESCENDING: dict[str, Any] = {"batch_points": 8, "learning_rate": 0.02}
-_DESCENDING_STEPS = 4000, 10_000  # more for more variables, and the most where an encoder is learned too
+_DESCENDING_STEPS = 3200, 10_000  # more for more variables, and the most where an encoder is learned too
 _MATCHING: dict[str, Any] = {"batch_points": 4, "learning_rate": 0.04}
 _MATCHING_STEPS = 3000, 20_000  # more for more variables
 _SEARCHED_AT_ONCE = 128  # tasks
@@ -76,7 +76,7 @@ def train_prox(
         loss: "proximal" descends on that sum (Li et al., ICLR 2023). "solved" solves some tasks by search, and learns
             to send each start to the solution nearest to it. None is "solved" where a trial search finds a few
             isolated solutions a task and nothing is hidden from the network, and otherwise "proximal".
-        steps: Optimiser steps. None grows with the variables: 4,000 to 10,000, or for "solved" 3,000 to 20,000.
+        steps: Optimiser steps. None grows with the variables: 3,200 to 10,000, or for "solved" 3,000 to 20,000.
         tasks: A data set to use in place of the family's sampler: an array, tuple or dict stacked along a
             leading axis, or a list or any other object with `len` and indexing, read 1 GiB at a time.
         checkpoint: A file to save to every ten seconds and on interruption. If it exists, training resumes
@@ -161,7 +161,7 @@ def _descending(trainer: Trainer, make_loss: MakeLoss) -> Plan:
     first_weight = max(loss.weight, _FIRST_WEIGHT_OVER_SLOPE * slope()) if trainer.options.stiff_start else loss.weight
     lesson_for = functools.partial(Descend.on, loss, first_weight, trainer.family)
     settings = {"loss": dataclasses.asdict(loss), "first_weight": first_weight}
-    steps = _DESCENDING_STEPS[1] if trainer.family.encoder else 1000 * trainer.family.space.size**2
+    steps = _DESCENDING_STEPS[1] if trainer.family.encoder else 800 * trainer.family.space.size**2
     recipe = trainer.options.recipe(int(np.clip(steps, *_DESCENDING_STEPS)), **_DESCENDING)
     return Plan(lesson_for, trainer.source, recipe, loss.weight, settings)
 
