@@ -65,6 +65,7 @@ def score(points, targets, near=0.01):
 
 
 @jax.jit
+@jax.default_matmul_precision("highest")  # a GPU's default is too coarse for the threshold
 def plain_gauss_newton(targets):
     """64 starts and 30 steps for each pose. It neither merges nor verifies, beyond a threshold on the residual."""
 
