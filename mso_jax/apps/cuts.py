@@ -151,11 +151,12 @@ class _CutSearch:
         self._program = annealing.Annealing.of(self._layout, cold, self._sweeps)
         usual = np.clip(_SEARCH_COST / (self._sweeps * self._layout.cost) // _ROUND * _ROUND, _ROUND, 2**16)
         self.budget = Budget(max_starts=usual if max_starts is None else max_starts)
+        self._widest_round = math.inf if max_starts is None else max_starts
         self.cuts, self.hits, self._values = np.ones((0, size), np.int8), np.zeros(0), np.zeros(0)
 
     def round_size(self) -> int:
         rows = self._layout.rows
-        return starts_per_round(_ROUND * max(_ROUND_SIGNS // (_ROUND * rows), 1), rows)
+        return starts_per_round(_ROUND * max(_ROUND_SIGNS // (_ROUND * rows), 1), rows, self._widest_round)
 
     def propose(self, count: int) -> annealing.Start:
         signs = 2 * self._random.integers(2, size=(count, self._layout.rows), dtype=np.int8) - 1

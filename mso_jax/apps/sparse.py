@@ -28,6 +28,7 @@ MAX_ENTRIES = 2**25
 _MAX_STEPS, _MAX_LARGE_STEPS = 2000, 250
 _COOLING = 0.85  # of the smoothing, at each step
 _ROUND_WORK = 2**24  # multiplications in one step of all a round's starts
+_LEAST_ROUNDS = 8  # in the budget, so that wide rounds leave room to see the best value settle
 _LARGE = 2**17  # entries of A, from which forming its weighted Gram matrix is most of a step
 _COVERED = 32  # columns, up to which random supports cover a problem
 _SURE = 3  # starts that must reach every minimum for the list to count as complete
@@ -202,7 +203,7 @@ def sparse_recovery(
     budget = Budget(max_starts=max_starts)
     search = _SparseSearch(matrix, target, float(alpha), float(p), host_generator(key), budget, mesh)
     # On a large problem, starts mostly agree, because the smoothing leads them the same way.
-    patience = search.round_size() * (1 if matrix.size >= _LARGE else 2)
+    patience = _usual_round(matrix) * (1 if matrix.size >= _LARGE else 2)
     effort, dtype = drive(search, budget, patience), jnp.result_type(float)
     is_convex, is_covered = p == 1 or alpha == 0, matrix.shape[1] <= _COVERED and search.hits.min() >= _SURE
     if effort.ending == Ending.COMPLETE and not (search.all_settled and (is_convex or is_covered)):
@@ -247,7 +248,7 @@ class _SparseSearch:
 
     def round_size(self) -> int:
         A = self._program.A
-        return starts_per_round(int(np.clip(_ROUND_WORK // (A.size * min(A.shape)), 4, 512)), A.size)
+        return starts_per_round(_usual_round(A), A.size, self._budget.max_starts / _LEAST_ROUNDS)
 
     def propose(self, count: int) -> _Start:
         A = self._program.A
@@ -275,6 +276,10 @@ class _SparseSearch:
             np.vstack([self.points, points]), np.append(self.values, reached), np.append(self.hits, np.ones(len(steps)))
         )
         return Report(bool(self.values[0] < best * (1 - 1e-6) - self._rounding), len(self.values))
+
+
+def _usual_round(A: Any) -> int:
+    return int(np.clip(_ROUND_WORK // (A.size * min(A.shape)), 4, 512))
 
 
 def _values(points: np.ndarray, A: np.ndarray, y: np.ndarray, alpha: float, p: float) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mso_jax._core import trees
+from mso_jax._core.functions import full_precision
 from mso_jax._core.trees import Tree
 from mso_jax.engine.compiling import tuned_jit
 from mso_jax.engine.cpu.threads import threaded, usable_threads
@@ -31,7 +32,6 @@ def _rollout(model: Model, x0: Tree, task: Tree, share: Any, job: Rollout) -> Tr
 
     def from_starts(shared: tuple[Model, Tree], starts: jax.Array) -> jax.Array:
         network = shared[0].network()
-        code = network.encode(shared[1])
 
         def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array | None]:
             return jax.vmap(space.project)(network(family, x, code, job.bfloat16)), x if job.keep_path else None
@@ -40,7 +40,9 @@ def _rollout(model: Model, x0: Tree, task: Tree, share: Any, job: Rollout) -> Tr
             end, path = jax.lax.scan(step, x, length=job.steps)
             return space.wrap(end if path is None else jnp.concatenate([path, end[None]]).swapaxes(0, 1))
 
-        return map_blocks(block, starts, row_bytes)
+        with full_precision():  # or a GPU would round the factors to 10 bits, and give other points than a CPU
+            code = network.encode(shared[1])
+            return map_blocks(block, starts, row_bytes)
 
     flat = space.flatten_batch(x0, "x0")
     flat = flat if job.shares == 1 else in_groups(flat, job.shares)[share]

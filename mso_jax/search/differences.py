@@ -83,11 +83,11 @@ class DifferencingBench(Workbench):
     def __init__(
         self, evaluate: Callable[[np.ndarray], np.ndarray], chart: Chart, budget: Budget, batch: int, patience: float
     ) -> None:
-        self._evaluate, self._sizes = evaluate, (batch, patience)
+        self._evaluate, self._sizes = evaluate, (batch, batch, patience)
         super().__init__(DifferencedDescent(None, chart.space), chart, budget)  # type: ignore[arg-type]
         self.pairs = 1
 
-    def _round_and_patience(self) -> tuple[int, float]:
+    def _rounds_and_patience(self) -> tuple[int, int, float]:
         return self._sizes
 
     def affordable(self, wanted: int, allowance: float) -> tuple[int, int]:

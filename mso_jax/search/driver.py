@@ -75,13 +75,13 @@ class Strategy(Protocol[Starts, Ends]):
     def absorb(self, starts: Starts, ends: Ends) -> Report: ...
 
 
-def starts_per_round(on_a_cpu: int, numbers_per_start: int) -> int:
-    """A round's size for the backend at hand, from the size that suits a CPU."""
-    return (
-        on_a_cpu
-        if cpu.is_backend()
-        else max(on_a_cpu, min(_ACCELERATOR_NUMBERS // numbers_per_start, _MOST_ACCELERATOR_STARTS))
-    )
+def starts_per_round(on_a_cpu: int, numbers_per_start: int, most: float = math.inf) -> int:
+    """A round's size for the backend at hand: the size that suits a CPU, widened on an accelerator up to `most`.
+
+    Patience must come from `on_a_cpu`, so that the same evidence completes a search on every backend.
+    """
+    widened = min(_ACCELERATOR_NUMBERS // numbers_per_start, _MOST_ACCELERATOR_STARTS, most)
+    return on_a_cpu if cpu.is_backend() else max(on_a_cpu, int(widened))
 
 
 def has_waited(starts: Any, last_news: Any, patience: float) -> Any:

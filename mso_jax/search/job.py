@@ -23,7 +23,7 @@ from mso_jax.search.local.base import (
     LocalMethod,
     Task,
 )
-from mso_jax.search.workbench import round_size
+from mso_jax.search.workbench import round_size, widened
 
 _LEAST_STARTS, _MOST_STARTS = 32, 256  # for one task in one round
 _SPARE_ROWS = 8  # in each list, for doubtful points
@@ -82,8 +82,12 @@ class Job:
         explores: bool,
         mesh: Mesh | None,
     ) -> "Job":
-        count, lanes = 1 if own_args is None else count_rows(own_args), _WIDENING * round_size(method)
-        lanes = min(2 ** int(np.ceil(np.log2(lanes))), max(_ROUND_NUMBERS * count // max(trees.size(own_args), 1), 1))
+        count, usual = 1 if own_args is None else count_rows(own_args), round_size(method)
+        most_lanes = max(_ROUND_NUMBERS * count // max(trees.size(own_args), 1), 1)
+        # An accelerator takes more tasks at a time, and each task gets the starts that it would on a CPU.
+        lanes, all_lanes = (
+            min(2 ** int(np.ceil(np.log2(_WIDENING * each))), most_lanes) for each in (usual, widened(method, usual))
+        )
         # Merging a round into a list costs the square of its length, so a long list takes more starts at a time.
         each = max(2 ** int(np.log2(max(lanes // 4 // count, size))), min(_LEAST_STARTS, lanes))
         run_evals = method.usual_steps * method.evals_per_step // (1 if explores else _SHORTER_NEARBY)
@@ -94,7 +98,7 @@ class Job:
         )
         if each < 1:
             raise ValueError(f"max_evals = {budget.max_evals} is too small for a single start")
-        layout = Layout(count, int(size), each, int(np.clip(lanes // each, 1, count)), explores, mesh)
+        layout = Layout(count, int(size), each, int(np.clip(all_lanes // each, 1, count)), explores, mesh)
         shift = jax.random.bits(key, (method.space.size + starts.EXTRA_DRAWS,), jnp.uint32)
         job = cls(method, chart, Task(own_args), own, shift, np.int32(min(budget.max_evals, _MOST_EVALS)), layout)
         return dataclasses.replace(job, tasks=Task(own_args, _weights(job))) if method.calibration_evals else job

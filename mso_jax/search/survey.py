@@ -51,7 +51,7 @@ class Survey:
         return max(bench.allowance / 4, 2 * bench.run_evals)
 
     def round_size(self) -> int:
-        wanted = len(self.own) or self.bench.batch * self._explores
+        wanted = len(self.own) or self.bench.next_round() * self._explores
         return self.bench.affordable(wanted, self.allowance)[0]
 
     def propose(self, count: int) -> Start:

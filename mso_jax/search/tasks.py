@@ -30,6 +30,7 @@ from mso_jax.search.local.base import (
     Task,
     run_lanes,
 )
+from mso_jax.search.workbench import widened
 
 _EXAMINED_AT_ONCE = 128
 _BRED_EVERY = 3  # starts
@@ -116,7 +117,10 @@ def _absorb(job: Job, lists: Lists, positions: jax.Array, ends: Outcome) -> List
 
 def _examine(job: Job, positions: jax.Array, candidates: Entries) -> tuple[Entries, jax.Array]:
     """The candidates with their kinds, and each task's evaluations. Spare rows, which are most, cost nothing."""
-    count, waiting = min(_EXAMINED_AT_ONCE, candidates.kinds.size), candidates.kinds == Kind.DOUBTFUL
+    count, waiting = (
+        min(widened(job.method, _EXAMINED_AT_ONCE), candidates.kinds.size),
+        candidates.kinds == Kind.DOUBTFUL,
+    )
 
     def judged(task: Task, point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         return shortlist.judged(job.method.for_task(task), job.chart, point)

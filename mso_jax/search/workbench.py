@@ -25,11 +25,17 @@ _CHECKED_NUMBERS = 4096  # in the points that are examined at once
 
 
 def round_size(method: LocalMethod) -> int:
-    """Starts in a round: many for a cheap function of few variables, and few for a costly one."""
+    """Starts in a round on a CPU: many for a cheap function of few variables, and few for a costly one."""
     size, work = method.space.size, method.function.cost * method.evals_per_step * method.pace.steps
     most = 1008 if size <= 16 else 256 if size <= 256 else 64
     affordable = 2 ** int(math.log2(max(_ROUND_WORK / max(work, 1), _LEAST_ROUND)))
-    return starts_per_round(min(most, affordable), size * min(size, 48) + int(method.function.cost))
+    return min(most, affordable)
+
+
+def widened(method: LocalMethod, on_a_cpu: int) -> int:
+    """How many runs or checks of the method to make at once on the backend at hand."""
+    size = method.space.size
+    return starts_per_round(on_a_cpu, size * min(size, 48) + int(method.function.cost))
 
 
 def in_batches(function: Callable[..., Any], size: int, *columns: Any) -> Any:
@@ -77,16 +83,25 @@ class Workbench:
     def __init__(self, method: LocalMethod, chart: Chart, budget: Budget, mesh: Mesh | None = None) -> None:
         self.method, self.space, self.budget, self._chart, self._mesh = method, method.space, budget, chart, mesh
         self.pairs, self.evals_per_step = MOST_PAIRS, method.evals_per_step
-        (most, self.patience), self.run_evals = self._round_and_patience(), method.usual_steps * self.evals_per_step
+        self._usual_round, most, self.patience = self._rounds_and_patience()
+        self.run_evals = method.usual_steps * self.evals_per_step
         self.evals_per_check = self._most_examine_evals()
         self.allowance = max(_ROUND_SHARE * budget.max_evals, 2 * self.run_evals)
         """What the runs of a round may spend, and then again what checking them may."""
         self.batch = min(most, 4 ** math.ceil(math.log(min(self.allowance / self.run_evals, most), 4)))
 
-    def _round_and_patience(self) -> tuple[int, float]:
-        """The most starts in a round, and the fewest with no news after which the search may end."""
-        most = round_size(self.method)
-        return most, max(most * self.method.patience, LEAST_PATIENCE)
+    def _rounds_and_patience(self) -> tuple[int, int, float]:
+        """The usual and the most starts in a round, and the fewest with no news after which the search may end."""
+        usual = round_size(self.method)
+        return usual, widened(self.method, usual), max(usual * self.method.patience, LEAST_PATIENCE)
+
+    def next_round(self) -> int:
+        """Starts wanted. On an accelerator rounds widen as a search goes on, so a short one is the same as on a CPU.
+
+        At the mean cost so far, they leave half the allowance for the runs that take longer.
+        """
+        paid_for = self.budget.starts * min(1, self.allowance / max(self.budget.evals, 1))
+        return min(self.batch, max(self._usual_round, int(paid_for / 2)))
 
     def _most_examine_evals(self) -> int:
         return self.method.evals_per_check

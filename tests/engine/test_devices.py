@@ -78,6 +78,27 @@ def test_every_stage_of_the_default_solver_lowers_for_accelerators():
     assert_portable(lambda A: solve(A).value, jnp.eye(20))
 
 
+@pytest.fixture
+def accelerator_rounds(monkeypatch):
+    monkeypatch.setattr(cpu, "is_backend", lambda: False)
+
+
+@pytest.mark.usefixtures("accelerator_rounds")
+def test_wide_rounds_stay_within_the_budget_and_still_complete(key):
+    found = mso.apps.sparse_recovery([[1]], [2.0], 0.5, 1, key)
+    assert found.complete and found.effort.starts <= 8192
+    ring = np.roll(np.eye(1001), 1, 0)
+    assert mso.apps.max_cut(ring + ring.T, key, max_starts=64, sweeps=2).effort.starts == 64
+
+
+@pytest.mark.usefixtures("accelerator_rounds")
+def test_wide_rounds_do_not_cut_the_runs_of_a_hard_search_short(key):
+    valley = lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+    found = mso.find_minima(valley, mso.Box(np.full(2, -1000.0), np.full(2, 1000.0)), key)
+    np.testing.assert_allclose(found.points, [[1, 1]], atol=1e-4)
+    assert found.complete
+
+
 def test_implicit_gradients_lower_for_accelerators():
     assert_portable(
         jax.grad(lambda c: mso.solve(lambda z: z**2 - c, jnp.ones(3), mso.gda(0.1), tol=1e-4).value.sum()), 2.0
