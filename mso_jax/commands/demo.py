@@ -1,4 +1,4 @@
-"""`mso demo`: both halves of the package in under a minute."""
+"""`mso demo`: both halves of the package in a minute or two."""
 
 import pathlib
 import time
