@@ -118,7 +118,7 @@ class _Reweighting(LaneProgram):
             descended = x - (self.A @ x - self.y) @ self.A / self.lipschitz
         slope = jnp.where(alpha > 0, alpha * p * jnp.abs(x) ** (p - 1), 0)
         shrunk = jnp.sign(descended) * jnp.maximum(jnp.abs(descended) - slope / self.lipschitz, 0)
-        x = jnp.where(state.smoothing > 0, x, shrunk + 0.0)
+        x = jnp.where(state.smoothing > 0, x, shrunk)
         # No local minimum has a non-zero below this, where the penalty's curvature outweighs the fit's.
         least = jnp.max((self.alpha * p * (1 - p)) ** (1 / (2 - p)))
         faded = state.smoothing < jnp.maximum(0.1 * least, 1e-4 * trees.largest(x))
@@ -263,7 +263,7 @@ class _SparseSearch:
         with threadpool_limits(1, "blas") if self._program.A.size >= _LARGE else contextlib.nullcontext():
             ends, steps = to_host(engine.run(self._program, starts, mesh=self._mesh))
         self._budget.evals += 2 * int(steps.sum())
-        return np.where(self._used, ends * self._unit, 0), steps
+        return np.where(self._used & (ends != 0), ends * self._unit, 0), steps  # and no -0.0
 
     def absorb(self, starts: _Start, ends: tuple[np.ndarray, np.ndarray]) -> Report:
         (points, steps), best = ends, self.values[0]

@@ -17,6 +17,7 @@ from mso_jax.engine.cpu.threads import usable_threads
 from mso_jax.engine.program import LaneProgram, Pace
 
 _PLAIN_BYTES = 512 * 1024**2  # of a block on an accelerator, where width matters more than cache
+_FEW_LANES = 1024  # a block there for the leftovers of a large batch; one size, because each is a compilation
 _ROUND_WORK = 2e9  # operations; a round is never interrupted, so a costly step makes it shorter
 _SHORT_ROUND = 3  # steps
 _KERNEL_SPEED_UP = 4  # so idle lanes in one kernel may waste that many more operations
@@ -137,8 +138,8 @@ def dealt_at_once(count: int, shares: int) -> int:
     return 1 if shares == 1 else max(1, min(64, count // shares // 64))
 
 
-def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bool) -> Plan:
-    """The plan for `count` items on one device."""
+def plan_for(traces: Traces, pace: Pace, count: int, wanted: int, *, eager: bool, on_mesh: bool) -> Plan:
+    """The plan for `count` items on one device, of which at most `wanted` are run."""
     tricks, lane_bytes = cpu.tricks(), _bytes(traces.state) + pace.scratch_bytes
     work = count * pace.steps * traces.step_cost
     light = eager and not on_mesh and cpu.Trick.QUICK_COMPILE in tricks and work < widths.LIGHT_WORK
@@ -157,7 +158,7 @@ def plan_for(traces: Traces, pace: Pace, count: int, *, eager: bool, on_mesh: bo
         layout = {"scalars": scalars, "one_kernel": one_kernel, "threads": shares > 1, "narrows": narrows}
         width = widths.block_width(count, lane_bytes, matrices, **layout)
     else:
-        width = min(count, max(1, _PLAIN_BYTES // lane_bytes))
+        width = min(count, max(1, _PLAIN_BYTES // lane_bytes), _FEW_LANES if wanted <= _FEW_LANES else count)
 
     round_steps = pace.review_every
     if traces.calls_python or (cpu.is_backend() and width * round_steps * traces.step_cost > _ROUND_WORK):

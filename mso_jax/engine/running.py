@@ -41,8 +41,9 @@ def run(
         mesh: Devices to split the items over. They do not communicate while they run.
     """
     count, devices = rows.count_rows(items), 1 if mesh is None else mesh.size
+    wanted = int(only.sum()) if isinstance(only, np.ndarray) else count
     plan = plan_for(
-        trace(program, items), program.pace, -(-count // devices), eager=is_eager(), on_mesh=mesh is not None
+        trace(program, items), program.pace, -(-count // devices), wanted, eager=is_eager(), on_mesh=mesh is not None
     )
     if mesh is None:
         results = _run_on_device(plan, program, items, only)

@@ -16,7 +16,7 @@ import pytest
 import mso_jax as mso
 from benchmarks.plain_jax import nested_mdeg
 from mso_jax import engine
-from mso_jax.engine import compiling, cpu
+from mso_jax.engine import compiling, cpu, loops
 from mso_jax.engine.cpu import threads, widths
 
 FORSAKEN = mso.problems.forsaken()
@@ -53,6 +53,18 @@ def test_every_layout_gives_the_answers_of_nested_loops(count, jitted, key, x64)
     assert solved.converged.all() and solved.value.dtype == "float64"
     np.testing.assert_allclose(solved.value, points, atol=1e-5)
     assert np.mean((solved.evals <= evals) & (solved.evals > evals - 60)) > 0.99  # it also tests trial points
+
+
+def test_the_leftovers_of_a_large_batch_take_a_narrow_block_on_an_accelerator(monkeypatch):
+    widths_used, blank = [], loops.blank_progress
+    monkeypatch.setattr(loops, "blank_progress", lambda plan: widths_used.append(plan.width) or blank(plan))
+    stiffness = np.where(np.arange(3000) % 100 == 0, 1e5, 1)[:, None] ** np.linspace(0, 1, 3)
+    with cpu.using(cpu.Trick.NONE):
+        solved = mso.solve_batch(
+            lambda z, k: k * (z - 1), np.zeros((3000, 3)), None, (stiffness,), args_axes=0, tol=0.1
+        )
+    assert solved.converged.all() and widths_used[0] == 3000 and widths_used[-1] < 3000
+    np.testing.assert_allclose(solved.value, 1, atol=0.1)
 
 
 @pytest.mark.parametrize("jitted", [False, True])

@@ -32,7 +32,15 @@ FUNCTIONS = {
 }
 
 
+@pytest.fixture
+def on_a_cpu():
+    """The rewrite runs nowhere else, and a GPU rounds narrow floats in its own way."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.usefixtures("on_a_cpu")
 def test_same_result(name, dtype):
     function, batch = FUNCTIONS[name], jnp.asarray(np.random.default_rng(0).normal(size=(5, 2, 3)))
     traced = jax.make_jaxpr(function)(batch[0])
