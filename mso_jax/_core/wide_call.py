@@ -13,6 +13,8 @@ from jax.interpreters import batching, mlir
 
 _wide_call = core.Primitive("wide_call")
 _wide_call.multiple_results = True
+# Newer JAX expands some `jnp` functions in a pass of their own. Here that must wait for `_lower`, and its switch.
+_wide_call.is_high = lambda *avals, jaxpr: False  # type: ignore[method-assign]
 
 
 def call_with_wide_parts(function: Callable[..., Any], *args: Any) -> Any:
