@@ -179,7 +179,7 @@ class _CutSearch:
         news, hits = kept.max() >= len(self.cuts), np.bincount(kind, hits[tied]).astype(float)
         self.cuts, self._values, self.hits = cuts[kept], values[kept], hits[: len(kept)]
         sure = len(kept) == len(first) and hits.mean() >= _SURE_MEAN and hits.min() >= _SURE_LEAST
-        return Report(news, len(kept), sure)
+        return Report(news, len(kept), bool(sure))
 
 
 def max_cut_family(vertices: int = 8) -> Family:

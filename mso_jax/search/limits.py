@@ -74,7 +74,7 @@ class Limits:
         return jnp.all(jnp.abs(self.excess(at.values)) <= at.slack)
 
     def active(self, at: Linearised) -> jax.Array:
-        return np.isinf(self.floor) | (at.values >= -_ACTIVE_MARGIN * at.slack)
+        return (at.values >= -_ACTIVE_MARGIN * at.slack) | np.isinf(self.floor)
 
     def are_touched(self, x: jax.Array) -> jax.Array:
         """Whether an inequality is active."""

@@ -129,7 +129,7 @@ def test_units_hardly_change_the_effort_on_a_cycle(problem, key, x64):
     starts, uneven = problem.box.sample(key, 100), 10 ** np.random.default_rng(0).uniform(-3, 3, (100, 2))
     F = lambda z, unit: problem.operator(z / unit) / unit
     even, scaled = (mso.solve_batch(F, starts * unit, args=(unit,), args_axes=0) for unit in (uneven**0, uneven))
-    assert even.converged.all() and scaled.converged.mean() >= 0.97
+    assert even.converged.all() and scaled.converged.sum() >= 97
     assert np.median(scaled.evals) < 2 * np.median(even.evals)
 
 

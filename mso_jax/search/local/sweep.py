@@ -23,7 +23,7 @@ def sweep(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives each coordinate of each point, in turn, the best value found for it."""
     (lower, upper), rows = space.corners(), np.arange(len(points))[:, None]
-    for axis in random.permutation(space.size):
+    for axis in random.permutation(space.size).tolist():
         here, span = points[:, axis, None], space.span(points)[:, axis, None]
         first = np.clip(here - span / 2, lower[axis], upper[axis] - span)
         across = first + span * (np.arange(_ACROSS) + random.random((len(points), _ACROSS))) / _ACROSS
