@@ -16,6 +16,7 @@ from mso_jax.search.space import Space
 
 _FITTING_PASSES = 20  # for the multipliers; a few do, unless more constraints are active than there are variables
 _MOST_PLAY = 0.01  # of the span
+_LEAST_PRESSURE = 400  # roundings of the slope: rounding alone can give a smaller multiplier
 _ACTIVE_MARGIN = 8  # times the slack: a constraint this near its limit may have a multiplier
 
 
@@ -76,11 +77,15 @@ class Limits:
     def active(self, at: Linearised) -> jax.Array:
         return (at.values >= -_ACTIVE_MARGIN * at.slack) | np.isinf(self.floor)
 
+    def bind(self, pressures: jax.Array) -> jax.Array:
+        """Which are equalities or are pressed on, given multipliers in units that make them about 1."""
+        return (pressures > _LEAST_PRESSURE * trees.epsilon(pressures)) | np.isinf(self.floor)
+
     def are_touched(self, x: jax.Array) -> jax.Array:
         """Whether an inequality is active."""
         return jnp.any(self.active(self.linearised(x)) & (self.floor == 0))
 
-    def multipliers(self, x: jax.Array, at: Linearised, field: jax.Array) -> jax.Array:
+    def multipliers(self, x: jax.Array, at: Linearised, field: jax.Array, passes: int = _FITTING_PASSES) -> jax.Array:
         """Those of the active constraints that leave the least of `field`, by damped Newton steps."""
         space, span, active = self.space, self.space.span(x), self.active(at)
         normals = jnp.where(active[:, None], trees.divide(at.normals, at.sizes[:, None]), 0)
@@ -104,7 +109,7 @@ class Limits:
 
         with full_precision():
             first = jnp.zeros_like(at.values), jnp.full((), 0.01, x.dtype)
-            weights = jax.lax.fori_loop(0, _FITTING_PASSES, improve, first)[0]
+            weights = jax.lax.fori_loop(0, passes, improve, first)[0]
         return trees.divide(weights * unit, at.sizes)
 
     def play(self, x: jax.Array, at: Linearised) -> jax.Array:

@@ -31,6 +31,14 @@ def test_eigenvectors_and_their_multipliers_for_many_tasks(key, x64):
     np.testing.assert_allclose(found.multipliers.equal["length"][:, 0], -values[:, 0], rtol=1e-7)
 
 
+@pytest.mark.parametrize(("search", "f"), [(mso.find_minima, lambda x: x @ x), (mso.find_equilibria, lambda x: 2 * x)])
+def test_the_end_of_a_continuum_is_not_isolated(search, f):
+    rules = mso.Constraints(at_most=lambda x: jnp.stack([1.2**2 - x @ x, x[0] - 0.5]))
+    for seed in range(5):
+        ring = search(f, mso.Box([-2, -2], [2, 2]), jax.random.key(seed), constraints=rules, max_evals=1e6)
+        assert len(ring) > 10 and not ring.isolated.any()
+
+
 def test_a_continuum_on_a_constraint_and_an_empty_feasible_set(key):
     def search(radius):
         rules = mso.Constraints(at_most=lambda x: jnp.stack([radius**2 - x @ x, x[0] - 0.5]))

@@ -142,9 +142,12 @@ class AugmentedDescent(Constrained, Minimiser):
         f, span = self._descent.value, self.space.span(x)
         at, multipliers = self.limits.linearised(x), self.multipliers(x)
         size = self._curvature(x, multipliers) + trees.norm(jax.grad(f)(x) * span)
+        # An inequality that nothing presses on may be the end of a continuum, which its stiffness would hide.
+        binds = self.limits.bind(trees.divide(multipliers * at.sizes, size))
+        multipliers = jnp.where(binds, multipliers, 0)
 
         def with_stiffness(factor: jax.Array) -> Verdict:
-            stiffness = trees.divide(factor * size, at.sizes**2)
+            stiffness = jnp.where(binds, trees.divide(factor * size, at.sizes**2), 0)
             return examine_minimum(lambda y: f(y) + self.limits.penalty(y, multipliers, stiffness), self.space, x)
 
         verdicts = jax.tree.map(jnp.asarray, jax.vmap(with_stiffness)(jnp.array(_TESTED_STIFFNESS, x.dtype)))

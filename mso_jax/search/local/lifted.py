@@ -9,14 +9,15 @@ import numpy as np
 
 from mso_jax._core import trees
 from mso_jax.domains import Box
-from mso_jax.search.limits import Limits
+from mso_jax.search.limits import Limits, Linearised
 from mso_jax.search.local import newton
 from mso_jax.search.local.base import CALIBRATION_POINTS, Constrained, Outcome, Start, Task, typical
 from mso_jax.search.local.newton import Newton
 from mso_jax.search.regularity import Verdict, most_evals, patterns
 from mso_jax.search.space import Space
 
-_NEAR = 0.05  # of the span: a constraint this close to a start near a solution is taken to be active
+_NEAR = 0.05  # of the span: a constraint this close to a start near a solution may be active
+_QUICK_PASSES = 3  # for a start's multipliers, of which only the signs count
 _HOLDING = 100  # over F's size: the stiffness that keeps a player's trial move from gaining by a violation
 
 
@@ -82,13 +83,21 @@ class LiftedNewton(Constrained):
         pairs = jnp.pad(samples, ((0, 0), (0, self.limits.count)))
         return of_field / of_limits, self._on_pairs((of_field / of_limits, None)).weights(pairs)
 
+    def _pressed_on(self, x: jax.Array, at: Linearised) -> jax.Array:
+        """The constraints near x that hold F back. Taking any other as active would pull a continuum to its end."""
+        near = at.values > -_NEAR * at.sizes
+        touching = at._replace(values=jnp.where(near, 0, at.values))
+        multipliers = self.limits.multipliers(x, touching, self._field(x), _QUICK_PASSES)
+        return self.limits.bind(multipliers / self.task.weights[0])
+
     def _paired(self, item: Start) -> Start:
         """A fresh start tries its own set of active constraints."""
-        at = self.limits.linearised(self.space.project(item.point))
+        x = self.space.project(item.point)
+        at = self.limits.linearised(x)
         draws = jnp.sum(
             patterns(len(at.values), len(item.point), item.point.dtype) * (item.point / item.scale)[None], 1
         )
-        active = jnp.where(item.fresh, draws * 997 % 1 < 0.5, at.values > -_NEAR * at.sizes)
+        active = jnp.where(item.fresh, draws * 997 % 1 < 0.5, self._pressed_on(x, at))
         point = jnp.append(item.point, jnp.where(active, 0.5, -0.5).astype(item.point.dtype))
         return item._replace(point=point, scale=jnp.pad(item.scale, (0, len(active)), constant_values=10))
 
