@@ -22,7 +22,8 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 
 def launch(folder, *arguments, devices):
-    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILING.items())
+    options = {name: value for name, value in QUICK_COMPILING.items() if isinstance(value, int)}
+    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in options.items())
     environment = {**os.environ, "XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, "-m", "tests.sharded_job", str(folder), *map(str, arguments)]
     return subprocess.Popen(command, cwd=ROOT, env=environment)

@@ -18,11 +18,15 @@ class Trick(enum.Flag):
     FOLDING = enum.auto()  # see `folding.py`
     THREADS = enum.auto()  # see `threads.py`
     WIDE_VECTORS = enum.auto()
+    FUSED_SUMS = enum.auto()
     QUICK_COMPILE = enum.auto()
-    ALL = BLOCKS | SCALARS | ONE_KERNEL | FOLDING | THREADS | WIDE_VECTORS | QUICK_COMPILE
+    ALL = BLOCKS | SCALARS | ONE_KERNEL | FOLDING | THREADS | WIDE_VECTORS | FUSED_SUMS | QUICK_COMPILE
 
 
 _HAS_OLDER_EMITTERS = jaxlib.__version__.startswith("0.10.")
+# These hand sums to a library, apart from what makes their terms. The option is experimental, so no later one gets it.
+_OFFLOADS_SUMS = (0, 11) <= jax.version.__version_info__ <= (0, 12, 2)
+_PRODUCTS_ONLY = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _MANY_ARRAYS = 100  # past this, the older emitters take longer than the newer to join them
 _allowed = contextvars.ContextVar("allowed_tricks", default=Trick.ALL)
 
@@ -55,6 +59,8 @@ def compiler_options(optimised: bool = True, arrays: int | None = None) -> dict[
     options: dict[str, Any] = {}
     if Trick.WIDE_VECTORS in tricks():
         options["xla_cpu_prefer_vector_width"] = 512  # XLA stops at 256 bits unless asked
+    if Trick.FUSED_SUMS in tricks() and _OFFLOADS_SUMS:
+        options["xla_cpu_experimental_ynn_fusion_type"] = _PRODUCTS_ONLY
     if not optimised:  # never with the older emitters, which then round copies apart and lose the gradient of a `max`
         return options | {"xla_backend_optimization_level": 0}
     if Trick.QUICK_COMPILE in tricks() and _HAS_OLDER_EMITTERS and (arrays or _MANY_ARRAYS) < _MANY_ARRAYS:
