@@ -22,6 +22,13 @@ jax.config.update("jax_include_full_tracebacks_in_locations", False)
 _MAPS, _MOST_MAPS = pathlib.Path("/proc/self/maps"), 35_000
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (mark := item.get_closest_marker("slow_for")) and any(part in item.callspec.id for part in mark.args):
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Most tests spend their time compiling programs that run briefly, so those are left unoptimised."""

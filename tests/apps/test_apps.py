@@ -31,6 +31,7 @@ def solved_tasks():
         return [(task, truths.sparse_global_minimum(*task)) for task in tasks]
 
 
+@pytest.mark.slow_for("float64")
 @pytest.mark.optimised
 def test_global_minimum_of_small_tasks(solved_tasks, key, dtype):
     for (A, y, alpha, p), least in solved_tasks:

@@ -21,6 +21,7 @@ def test_a_picture_replaces_only_an_earlier_one_of_the_same_input(tmp_path):
     assert levels == {"part": 7, "part (2)": 3, "part (3)": 1, "part (2) (2)": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems ignore XDG_CACHE_HOME")
 def test_a_second_run_compiles_nothing(tmp_path):
     trimesh.creation.box((1, 2, 3)).export(tmp_path / "box.stl")

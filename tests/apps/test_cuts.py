@@ -89,6 +89,7 @@ def test_memory_follows_the_edges(key):
     assert found.values[0] == 5 * size and peak < size**2 / 4  # the graph is bipartite
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["G11", "G14"])
 @pytest.mark.optimised
 def test_published_graphs(name, data, key):

@@ -28,6 +28,7 @@ def tricks(request):
         yield
 
 
+@pytest.mark.slow_for("700-3", "40-7")
 @pytest.mark.usefixtures("tricks")
 @pytest.mark.parametrize(("size", "count"), [(3, 5), (40, 7), (40, 3001), (700, 3)])
 def test_dense_linear_batch(size, count):
@@ -40,6 +41,7 @@ def test_dense_linear_batch(size, count):
     np.testing.assert_allclose(solved.value, np.linalg.solve(matrix, targets).T, atol=1e-4)
 
 
+@pytest.mark.slow_for("20001-True", "5-True", "plain-20001", "plain-100-True")
 @pytest.mark.usefixtures("tricks")
 @pytest.mark.parametrize(
     ("count", "jitted"), [(1, False), (1, True), (5, True), (100, False), (100, True), (20_001, False), (20_001, True)]
@@ -80,6 +82,7 @@ def test_sums_over_shared_data_in_a_large_batch(jitted, key):
     np.testing.assert_allclose((jax.jit(solve) if jitted else solve)(starts).residual, expected, rtol=1e-4)
 
 
+@pytest.mark.slow_for("32")
 @pytest.mark.parametrize("size", [4, 32])
 def test_factorisations_inside_f_on_every_core(size, key):
     """Batched LAPACK calls from several threads deadlock jaxlib 0.10, unless they are shielded."""
@@ -94,6 +97,7 @@ def test_factorisations_inside_f_on_every_core(size, key):
     np.testing.assert_allclose(solved.residual[-20:], expected, rtol=1e-3)
 
 
+@pytest.mark.slow_for("5001-20", "20001-2")
 @pytest.mark.usefixtures("tricks")
 @pytest.mark.parametrize(("count", "size"), [(3000, 2), (20_001, 2), (300, 20), (5001, 20)])
 def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):

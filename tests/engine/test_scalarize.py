@@ -149,6 +149,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow_for("float64")
 @pytest.mark.parametrize(("call", "count"), [("eager", 20_000), ("jit", 3000), ("vmap", 20_000)])
 @pytest.mark.optimised
 def test_one_kernel_runs_every_operation(call, count, dtype, key):

@@ -68,6 +68,7 @@ def test_gradients_through_a_mapped_rollout(prox):
     np.testing.assert_allclose(jax.grad(lambda tasks: ends(tasks).sum())(tasks), by_differences, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_the_default_weight_keeps_every_basin(key):
     f = lambda x, t: (x[0] ** 2 + x[1] - t[0]) ** 2 + (x[0] + x[1] ** 2 - t[1]) ** 2
     family = mso.Family(f, mso.Box([-5, -5], [5, 5]), lambda key: jax.random.uniform(key, (2,), minval=6, maxval=12))
@@ -105,6 +106,7 @@ def test_error_bound_on_a_weakly_convex_family(key):
     assert np.mean((learned - exact) ** 2) <= 2 * (loss(learned) - loss(exact)) / (weight - weakness) < 1e-3
 
 
+@pytest.mark.slow
 def test_default_weight_follows_the_scale_of_the_objective(key, capfd):
     scaled = dataclasses.replace(WELLS, objective=lambda x, task: 1024 * WELLS.objective(x, task))
     plain, steep = (mso.train_prox(family, key, **{**NARROW, "progress": True}) for family in (WELLS, scaled))
@@ -113,6 +115,7 @@ def test_default_weight_follows_the_scale_of_the_objective(key, capfd):
     chex.assert_trees_all_close(plain.weights, steep.weights, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
     def sample_task(key):
         seen = jax.random.uniform(key, (2,))
@@ -130,6 +133,7 @@ def test_observe_hides_part_of_the_task_and_x_may_be_a_tree(key):
     )
 
 
+@pytest.mark.slow
 def test_gol_imitates_gradient_steps(key):
     family = mso.Family(lambda x, t: (x - t) ** 2 / 2, mso.Box(-1, 1), jax.random.uniform)
     gol, x = (
@@ -263,6 +267,7 @@ def test_a_model_and_a_checkpoint_of_version_0_1_0(key, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_unnamed_family_is_known_by_its_values_and_is_never_stale(key, tmp_path):
     shift, scale = np.zeros(1), {"task": 1.0}
     objective = lambda x, task: jnp.sum((x - shift - task["at"]) ** 2)

@@ -15,6 +15,7 @@ from mso_jax.problems.conics import conic_test_tasks
 SMALL = {"width": 32, "blocks": 2, "batch_tasks": 32, "batch_points": 16, "rollout_steps": 1, "progress": False}
 
 
+@pytest.mark.slow
 def test_an_angle_keeps_all_its_minima_of_unequal_depth(key, tmp_path):
     def objective(angle, phase):
         return -jnp.cos(5 * (angle - phase)) - 3 * jnp.cos(angle - phase)
@@ -62,6 +63,7 @@ def test_a_family_of_games_keeps_the_unstable_equilibrium(key):
         mso.train_prox(dataclasses.replace(family, is_game=False), key, 1.0, loss="solved")
 
 
+@pytest.mark.slow
 def test_the_default_loss_learns_a_continuum(key):
     family = mso.problems.conic()
     prox, starts = mso.train_prox(family, key, steps=1500, **SMALL), family.domain.sample(key, 512)

@@ -10,6 +10,7 @@ from tests.helpers import run
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow_for("GlobalForsaken", "wells", "polar")
 @pytest.mark.parametrize("case", [*games.planar_cases(1000)], ids=lambda case: case.name)
 def test_converges_on_test_problems_and_moved_copies(case):
     assert mso.solve_batch(case.operator, case.starts, mso.auto_eg(), case.args).converged.mean() >= 0.99
@@ -41,6 +42,7 @@ def test_wells_ends_only_at_nash_equilibria(key):
     np.testing.assert_allclose(np.abs(solved.value), 1, atol=1e-6)
 
 
+@pytest.mark.slow_for("20", "6")
 @pytest.mark.parametrize("size", [1, 3, 6, 20])
 def test_minimisation_avoids_saddles_and_maxima(size):
     random = np.random.default_rng(size)

@@ -44,6 +44,7 @@ def test_only_two_steps_solve_the_first_example(key):
         assert (solve(mso.adaptive_eg_plus(step, problem.rho)).status == mso.Status.STALLED).all()
 
 
+@pytest.mark.slow_for("polar")
 @pytest.mark.parametrize("problem", [problems.polar(), problems.forsaken()], ids=["polar", "forsaken"])
 def test_mdeg_leaves_the_cycle_that_traps_extragradient(problem, key):
     starts, step = problem.box.sample(key, 2000), 1 / problem.lipschitz

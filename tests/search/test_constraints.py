@@ -9,6 +9,7 @@ import mso_jax as mso
 from benchmarks.constrained_minima import CEC_2006
 
 
+@pytest.mark.slow_for("g08", "g24", "g11")
 @pytest.mark.parametrize(("name", "count"), [("g06", 1), ("g08", None), ("g11", 2), ("g24", 4)])
 def test_cec_2006(name, count, key):
     f, rules, box, best = CEC_2006[name]

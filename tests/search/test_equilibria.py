@@ -12,6 +12,7 @@ from mso_jax import Box
 from tests.search.cases import assert_same_set, reactor, steady_states
 
 
+@pytest.mark.slow_for("float64")
 def test_all_three_equilibria_of_a_bimatrix_game(key, dtype):
     A, B = np.array([[3.0, 3], [2, 5], [0, 6]]), np.array([[3.0, 2], [2, 6], [3, 1]])
     F = mso.game_operator([lambda x, y: -x @ A @ y, lambda x, y: -x @ B @ y])

@@ -11,6 +11,7 @@ def nist(data, name):
     return regressions.Regression.read(data / "nist", name)
 
 
+@pytest.mark.slow_for("MGH10")
 @pytest.mark.parametrize("name", ["DanWood", "MGH10"])
 def test_the_certified_fit_comes_first_and_no_listed_point_is_on_a_slope(name, data, key, x64):
     problem = nist(data, name)

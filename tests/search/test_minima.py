@@ -57,6 +57,7 @@ def among_its_like(name):
     return (lambda x, k: jax.lax.switch(k, [CASES[other][0] for other in alike], x)), (alike.index(name),)
 
 
+@pytest.mark.slow_for("float64", "sphere", "monkey saddle")
 @pytest.mark.optimised
 @pytest.mark.parametrize("name", CASES)
 def test_isolated_minima(name, key, dtype):
@@ -68,6 +69,7 @@ def test_isolated_minima(name, key, dtype):
     assert found.complete
 
 
+@pytest.mark.slow_for("float64")
 def test_rastrigin(key, dtype):
     found = mso.find_minima(niching.rastrigin, square(5.12), key)
     assert_same_set(found.points, list(itertools.product(range(-5, 6), repeat=2)), 0.03)
@@ -75,6 +77,7 @@ def test_rastrigin(key, dtype):
     assert np.abs(jax.vmap(jax.grad(niching.rastrigin))(found.points)).max() < 1e4 * np.finfo(dtype).eps
 
 
+@pytest.mark.slow_for("float64")
 @pytest.mark.parametrize("half_width", [2, 1e4])
 def test_a_continuum_is_spread_and_marked(half_width, key, dtype):
     found = mso.find_minima(lambda x: (x @ x - 1) ** 2, square(half_width), key)

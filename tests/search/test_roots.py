@@ -18,6 +18,7 @@ def kuramoto(angles):
     return (jnp.sin(jnp.roll(ring, 1) - ring) + jnp.sin(jnp.roll(ring, -1) - ring))[1:]
 
 
+@pytest.mark.slow_for("kuramoto")
 @pytest.mark.parametrize(
     ("F", "domain", "count"), [(katsura, square(1, 6), 16), (kuramoto, mso.Periodic(np.full(4, -np.pi), np.pi), 30)]
 )

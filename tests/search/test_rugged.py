@@ -21,6 +21,7 @@ ROUGH = {
 }
 
 
+@pytest.mark.slow_for("thin set")
 @pytest.mark.parametrize("name", ROUGH)
 def test_the_best_point_where_gradients_fail(name, key, x64):
     _, domain, least, atol = ROUGH[name]
@@ -66,6 +67,7 @@ def test_a_black_box_keeps_its_own_errors(key):
         mso.find_minima(mso.black_box(lambda x: x), square(5), key)
 
 
+@pytest.mark.slow_for("6", "9")
 @pytest.mark.parametrize("number", [1, 6, 9])
 def test_niching(number, data, x64):
     problem = niching.read_problems(data / "niching")[number - 1]

@@ -46,6 +46,7 @@ def scalar_field(z, kind):
     return jax.lax.switch(kind, [case[0] for case in SCALAR.values()], z)
 
 
+@pytest.mark.slow_for("float64")
 @pytest.mark.parametrize("method", [None, mso.auto_eg()], ids=["default", "given"])
 def test_one_variable(method, dtype):
     starts, kinds = np.array([case[1] for case in SCALAR.values()]), np.arange(len(SCALAR), dtype="i4")
@@ -85,6 +86,7 @@ def plane_field(z, kind):
     return jax.lax.select_n(kind, *map(jnp.stack, fields))
 
 
+@pytest.mark.slow_for("float64")
 @pytest.mark.parametrize("method", [None, mso.auto_eg()], ids=["default", "given"])
 def test_continua_converge_and_contradictions_do_not(method, dtype):
     starts, kinds = np.tile([0.7, 1.9], (5, 1)), np.arange(5, dtype="i4")
@@ -94,6 +96,7 @@ def test_continua_converge_and_contradictions_do_not(method, dtype):
     np.testing.assert_allclose([line.sum(), circle @ circle, small[0], small[1] * 1e9], [1, 1, 2, 1], rtol=1e-5)
 
 
+@pytest.mark.slow_for("float64")
 def test_an_infeasible_lagrangian_never_converges(dtype):
     F = mso.saddle_operator(lambda x, weight: x + weight * (2 - x))
     assert not mso.solve(F, (0.5, 0.0), domain=(mso.Box(0, 1), mso.Box(0, np.inf)), max_evals=3000).converged
@@ -108,6 +111,7 @@ def test_a_given_method_is_right_or_fails(build):
     assert not solved.converged or problem.error(jax.device_get(solved.value)) < 1e-5
 
 
+@pytest.mark.slow_for("float64")
 @pytest.mark.parametrize(("dtype", "size", "bounded"), [("float32", 2, False), ("float64", 3, True)])
 def test_generated_problems(dtype, size, bounded):
     kind, converged, is_right = honesty.outcomes(300, size, dtype, bounded, max_evals=1500)
@@ -119,6 +123,7 @@ def by_callback(z):
     return jax.pure_callback(field, jax.ShapeDtypeStruct(z.shape, z.dtype), z, vmap_method="sequential")
 
 
+@pytest.mark.slow_for("float32")
 def test_an_f_with_no_derivative(dtype):
     solved = mso.solve(by_callback, [1, 999], domain=mso.Box(0, 1e4))
     assert solved.converged

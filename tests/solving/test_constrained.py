@@ -45,6 +45,7 @@ def hs93():
     return f, Constraints(at_most=limits), Box(0, np.inf), [5.54, 4.4, 12.02, 11.82, 0.702, 0.852], 135.075961
 
 
+@pytest.mark.slow_for("hs93", "hs54", "hs72")
 @pytest.mark.parametrize("build", [hs71, hs54, hs72, hs93], ids=lambda build: build.__name__)
 def test_hock_schittkowski(build, x64):
     f, rules, box, start, optimum = build()

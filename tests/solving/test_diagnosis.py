@@ -8,6 +8,7 @@ from mso_jax import problems
 from tests.helpers import rotation
 
 
+@pytest.mark.slow_for("Forsaken", "polar")
 @pytest.mark.parametrize(
     ("problem", "methods"),
     [

@@ -59,6 +59,7 @@ def test_mdeg_on_a_constant_field_ends():
         np.testing.assert_allclose(solo.value, batch.value[lane], atol=1e-9)
 
 
+@pytest.mark.slow_for("1000000.0")
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e6])
 @pytest.mark.parametrize("tuned", [False, True])
 def test_default_tolerance_follows_the_scale_of_f(scale, tuned):

@@ -28,6 +28,7 @@ def small_transport():
 PROBLEMS = [build for build in real_problems.GENERATED if build.__name__ not in ("matrix_game", "far_exponential")]
 
 
+@pytest.mark.slow_for("transport_dual", "small_game", "steep_pair", "robust_line")
 @pytest.mark.parametrize("build", [*PROBLEMS, robust_line, small_game], ids=lambda build: build.__name__)
 def test_real_problems_in_float32(build):
     problem = build()
@@ -37,6 +38,7 @@ def test_real_problems_in_float32(build):
     assert problem.error(jax.tree.map(lambda x: np.asarray(x, float), solved.value)) < 1e-3
 
 
+@pytest.mark.slow_for("steep_pair", "mathiesen")
 @pytest.mark.parametrize(
     "build", [real_problems.mathiesen, real_problems.steep_pair, small_transport], ids=lambda f: f.__name__
 )
