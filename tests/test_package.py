@@ -101,6 +101,7 @@ def test_plots_draw_their_data_and_keep_labels_as_text(key, tmp_path):
         plot.residuals(mso.solve(rotation, [1, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_gan_example_trains(key):
     from examples import gan

@@ -42,6 +42,7 @@ def test_global_minimum_of_small_tasks(solved_tasks, key, dtype):
         assert np.abs(slopes).max() < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "columns", "count", "scale"), [(64, 256, 18, 1), (64, 256, 10, 1e5), (50, 20, 5, 1), (192, 768, 45, 1)]
 )

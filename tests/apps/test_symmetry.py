@@ -108,6 +108,7 @@ def test_a_scan_of_uneven_density_keeps_its_sparse_half():
     assert_box_planes(found, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sides", "planes", "axes"), [(96, 0, 1), (6, 6, 0)])
 def test_a_loose_test_tells_a_scanned_hexagon_from_a_circle(sides, planes, axes):
     head = trimesh.creation.cylinder(1.2, 0.6, sections=sides).apply_translation([0, 0, 4])

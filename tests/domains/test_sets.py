@@ -102,7 +102,7 @@ def test_f_is_never_evaluated_outside(name):
     assert np.nanmin(solved.history.points) >= np.float32(0.01) and np.nanmax(solved.history.points) <= 10
 
 
-@pytest.mark.slow_for("eg_plus", "n_step_eg", "proximal_eg")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_a_domain_acts_the_same_on_the_method_and_on_solve(name):
     domain = {"ball": mso.Ball(2), "free": None, "mix": (mso.Simplex(3), mso.Box(0, np.inf))}
@@ -125,7 +125,7 @@ def test_optax_methods_are_projected_too():
     assert mso.solve(lambda z: z - 5, 0.0, optax.sgd(0.1), domain=mso.Box(-1, 1)).value == 1
 
 
-@pytest.mark.slow_for("default")
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, mso.extragradient(0.05)], ids=["default", "eg"])
 def test_rayleigh_quotient_on_the_sphere(method, key):
     solved = mso.solve_batch(

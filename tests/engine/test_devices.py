@@ -92,6 +92,7 @@ def test_wide_rounds_stay_within_the_budget_and_still_complete(key):
     assert mso.apps.max_cut(ring + ring.T, key, max_starts=64, sweeps=2).effort.starts == 64
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("accelerator_rounds")
 def test_wide_rounds_do_not_cut_the_runs_of_a_hard_search_short(key):
     valley = lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2

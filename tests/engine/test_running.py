@@ -28,7 +28,7 @@ def tricks(request):
         yield
 
 
-@pytest.mark.slow_for("700-3", "40-7")
+@pytest.mark.slow
 @pytest.mark.usefixtures("tricks")
 @pytest.mark.parametrize(("size", "count"), [(3, 5), (40, 7), (40, 3001), (700, 3)])
 def test_dense_linear_batch(size, count):
@@ -97,7 +97,7 @@ def test_factorisations_inside_f_on_every_core(size, key):
     np.testing.assert_allclose(solved.residual[-20:], expected, rtol=1e-3)
 
 
-@pytest.mark.slow_for("5001-20", "20001-2")
+@pytest.mark.slow
 @pytest.mark.usefixtures("tricks")
 @pytest.mark.parametrize(("count", "size"), [(3000, 2), (20_001, 2), (300, 20), (5001, 20)])
 def test_a_narrowed_block_finishes_the_slow_starts(count, size, monkeypatch):
@@ -159,6 +159,7 @@ def test_a_run_that_seemed_light_goes_on_in_optimised_code(monkeypatch):
     assert engine.run(COUNTDOWN, np.array([5, 3000], np.int32)).tolist() == [15, 4_501_500]
 
 
+@pytest.mark.slow
 def test_compiled_programs_are_freed(monkeypatch):
     """Each function differs in its structure, so each is compiled anew."""
 

@@ -118,6 +118,7 @@ def generated_program(seed):
     return program
 
 
+@pytest.mark.slow
 def test_generated_programs_equal_the_plain_path():
     programs, batch = (
         map(generated_program, range(25)),

@@ -83,6 +83,7 @@ def test_tilted_wells_keep_their_higher_minima(key):
     assert len(mso.train_prox(family, key, tasks=tilts, steps=1500, **SMALL).find_minima([0.03, -0.04], key)) == 4
 
 
+@pytest.mark.slow
 def test_soft_thresholding(key):
     family = mso.Family(lambda x, _: jnp.abs(x).sum(), mso.Box(-np.ones(8), 1), lambda _: jnp.zeros(1))
     prox, x = (
@@ -92,6 +93,7 @@ def test_soft_thresholding(key):
     assert np.mean((prox.rollout(x, jnp.zeros(1), 1) - np.sign(x) * np.maximum(np.abs(x) - 0.5, 0)) ** 2) <= 1e-3
 
 
+@pytest.mark.slow
 def test_error_bound_on_a_weakly_convex_family(key):
     weight, weakness = 3.0, 1.0
     family = mso.Family(lambda x, t: jnp.cos(x - t), mso.Box(-4, 4), lambda key: jax.random.uniform(key, maxval=2))

@@ -17,6 +17,7 @@ def test_a_classifier_meets_its_fairness_limit(key):
     assert loss < 0.85 * special.entr([data[1].mean(), 1 - data[1].mean()]).sum()  # a constant would be fair too
 
 
+@pytest.mark.slow
 def test_entropic_transport_matches_sinkhorn(x64):
     grid, (rows, columns) = np.linspace(0, 1, 6), np.random.default_rng(0).dirichlet(np.full(6, 3), 2)
     cost, right = (grid[:, None] - grid) ** 2, np.ones(6)
@@ -32,6 +33,7 @@ def test_entropic_transport_matches_sinkhorn(x64):
     np.testing.assert_allclose(solved.value, left[:, None] * kernel * right, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_kuhn_poker_in_sequence_form(x64):
     """For each card, x is (bet, check, check and call, check and fold), and y is (call, fold, bet, check)."""
     wins = np.sign(np.arange(3)[:, None] - np.arange(3))

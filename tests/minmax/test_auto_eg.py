@@ -22,6 +22,7 @@ def test_solves_linear_games(case):
     assert solved.converged.all() and np.abs(solved.value - case.args[1]).max() < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "float64"])
 def test_scale_hardly_changes_the_count(precision, key):
     problem = mso.problems.forsaken()
@@ -42,7 +43,7 @@ def test_wells_ends_only_at_nash_equilibria(key):
     np.testing.assert_allclose(np.abs(solved.value), 1, atol=1e-6)
 
 
-@pytest.mark.slow_for("20", "6")
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3, 6, 20])
 def test_minimisation_avoids_saddles_and_maxima(size):
     random = np.random.default_rng(size)

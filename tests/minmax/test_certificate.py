@@ -18,6 +18,7 @@ def kuhn_winnings(first, second):
     return ((bet * after_bet + (1 - bet) * after_check) * np.abs(wins)).sum() / 6
 
 
+@pytest.mark.slow
 def test_kuhn_poker_in_behaviour_strategies(key):
     losses, domain = [lambda x, y: -kuhn_winnings(x, y), kuhn_winnings], mso.Box(0, 1)
     pure = np.reshape(list(itertools.product([0.0, 1], repeat=6)), (-1, 2, 3))

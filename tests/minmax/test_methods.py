@@ -225,6 +225,7 @@ def test_strict_modes_change_nothing(name):
         assert trace() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY_METHOD)
 def test_runs_without_jit(name):
     tx = build(name, domain=mso.Simplex(5), penalty=mso.Entropy(0.1) if name == "gda" else None)

@@ -34,6 +34,7 @@ def test_no_step_sizes_past_the_limit():
         mso.n_step_sizes(-0.64)
 
 
+@pytest.mark.slow
 def test_only_two_steps_solve_the_first_example(key):
     problem = problems.quadratic()
     solve = lambda method: mso.solve_batch(problem.operator, problem.box.sample(key, 16), method, tol=1e-4)
@@ -44,7 +45,7 @@ def test_only_two_steps_solve_the_first_example(key):
         assert (solve(mso.adaptive_eg_plus(step, problem.rho)).status == mso.Status.STALLED).all()
 
 
-@pytest.mark.slow_for("polar")
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [problems.polar(), problems.forsaken()], ids=["polar", "forsaken"])
 def test_mdeg_leaves_the_cycle_that_traps_extragradient(problem, key):
     starts, step = problem.box.sample(key, 2000), 1 / problem.lipschitz

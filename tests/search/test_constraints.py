@@ -20,6 +20,7 @@ def test_cec_2006(name, count, key):
     assert found.violation.max() < 1e-3
 
 
+@pytest.mark.slow
 def test_eigenvectors_and_their_multipliers_for_many_tasks(key, x64):
     """On the unit sphere, x'Ax is least at the two lowest eigenvectors; the others are saddles."""
     halves = np.random.default_rng(0).normal(size=(6, 3, 3))
@@ -32,6 +33,7 @@ def test_eigenvectors_and_their_multipliers_for_many_tasks(key, x64):
     np.testing.assert_allclose(found.multipliers.equal["length"][:, 0], -values[:, 0], rtol=1e-7)
 
 
+@pytest.mark.slow_for("find_equilibria")
 @pytest.mark.parametrize(("search", "f"), [(mso.find_minima, lambda x: x @ x), (mso.find_equilibria, lambda x: 2 * x)])
 def test_the_end_of_a_continuum_is_not_isolated(search, f):
     rules = mso.Constraints(at_most=lambda x: jnp.stack([1.2**2 - x @ x, x[0] - 0.5]))
@@ -58,6 +60,7 @@ def test_roots_that_break_a_constraint_are_left_out(key):
     assert found.complete and found.violation.max() < 1e-5 and found.multipliers is None
 
 
+@pytest.mark.slow
 def test_a_shared_capacity_gives_the_variational_equilibrium(key):
     """Cournot's firms with costs 10 and 20, price 100 - q, and room for 40 units."""
     F = lambda q: jnp.array([10.0, 20.0]) - 100 + q.sum() + q
@@ -69,6 +72,7 @@ def test_a_shared_capacity_gives_the_variational_equilibrium(key):
     assert found.complete and found.is_nash.all() and found.at_bound.all()
 
 
+@pytest.mark.slow
 def test_stationary_points_on_a_disc_are_told_apart(key):
     """One player, with the loss x^2 - y^2: two minima and two maxima on the rim, of which only the minima are held."""
     rules = mso.Constraints(at_most=lambda z: z[0] @ z[0] - 1)

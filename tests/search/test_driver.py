@@ -37,6 +37,7 @@ def test_own_starts_reach_a_needle(key):
     assert len(alone) == alone.starts == 1 and not alone.complete
 
 
+@pytest.mark.slow
 def test_a_costly_objective_gets_small_rounds(key):
     data = np.linspace(-1, 1, 1_000_001, dtype="f4")
     found = mso.find_minima(lambda x: jnp.mean((x**2 - 1 - data) ** 2), Box(-2, 2), key)

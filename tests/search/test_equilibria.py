@@ -22,6 +22,7 @@ def test_all_three_equilibria_of_a_bimatrix_game(key, dtype):
     assert found.is_nash.all() and found.residuals.max() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.optimised
 def test_random_games_against_support_enumeration(seed, key):
@@ -48,6 +49,7 @@ def test_a_game_with_no_interior_zero(key):
     assert_same_set(mso.find_equilibria(lambda z: z**2 + 0.01, Box(-1, 1), key).points, [-1], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lower", [0, 1e-6])
 def test_a_market_whose_marginal_cost_is_unbounded_at_the_boundary(lower, key):
     """With k firms active at one output q, `100 - (k + 1) q = 75 / sqrt(q)`, and the larger root is a best reply."""
@@ -99,6 +101,7 @@ def test_a_market_with_no_upper_bound(key):
     assert found.at_bound.all() and found.complete
 
 
+@pytest.mark.slow
 def test_a_start_just_off_an_equilibrium_s_face_leads_to_that_equilibrium(key):
     random = np.random.default_rng(0)
     pairs = [(game, point) for game in random.random((60, 2, 3, 3)) for point in by_support_enumeration(*game)]

@@ -20,6 +20,7 @@ def test_the_certified_fit_comes_first_and_no_listed_point_is_on_a_slope(name, d
     assert found.evals < 200_000 and not any(problem.descends_from(point, problem.box(100)) for point in found.points)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upper", [1, 1000])
 def test_a_plateau_where_a_term_underflows_is_no_minimum(upper, data, key):
     problem = nist(data, "Misra1a")
@@ -27,6 +28,7 @@ def test_a_plateau_where_a_term_underflows_is_no_minimum(upper, data, key):
     np.testing.assert_allclose(found.values, [problem.least], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_valley_too_narrow_for_float32_is_solved_or_not_complete(data, key):
     problem = nist(data, "MGH10")
     box = Box(0, 2 * problem.starts.max(axis=0))
@@ -35,6 +37,7 @@ def test_a_valley_too_narrow_for_float32_is_solved_or_not_complete(data, key):
     assert not any(problem.descends_from(point, box) for point in found.points)
 
 
+@pytest.mark.slow
 def test_a_fit_is_an_ordinary_objective_and_needs_no_bounds(key):
     t = np.linspace(0, 50, 20)
     fit = mso.least_squares(lambda b, y: {"misfit": b["size"] * jnp.exp(-b["rate"] * t) - y})

@@ -57,7 +57,7 @@ def among_its_like(name):
     return (lambda x, k: jax.lax.switch(k, [CASES[other][0] for other in alike], x)), (alike.index(name),)
 
 
-@pytest.mark.slow_for("float64", "sphere", "monkey saddle")
+@pytest.mark.slow_for("float64", "sphere", "monkey saddle", "simplex", "kinks in 4")
 @pytest.mark.optimised
 @pytest.mark.parametrize("name", CASES)
 def test_isolated_minima(name, key, dtype):
@@ -88,6 +88,7 @@ def test_a_continuum_is_spread_and_marked(half_width, key, dtype):
     np.testing.assert_allclose(np.linalg.norm(found.points, axis=1), 1, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(3))
 def test_no_point_of_a_conic_passes_for_isolated(number, key):
     family = mso.problems.conic()
@@ -95,6 +96,7 @@ def test_no_point_of_a_conic_passes_for_isolated(number, key):
     assert found.complete and np.sum(found.values < 1e-6) > 20 and not found.isolated[found.values < 1e-6].any()
 
 
+@pytest.mark.slow
 def test_trees_args_and_many_variables(key):
     def f(x, shift):
         return (x["a"] ** 2 - 1) ** 2 + 0.1 * x["a"] + jnp.sum(jnp.arange(1, 61) * (x["b"] - shift) ** 2)
@@ -104,6 +106,7 @@ def test_trees_args_and_many_variables(key):
     np.testing.assert_allclose(found.points["b"], 0.25, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_embed_merges_equivalent_minima(key):
     f = lambda x: x @ (jnp.arange(1, 4) * x)
     assert len(mso.find_minima(f, mso.Sphere(3), key, embed=lambda x: jnp.outer(x, x))) == 1

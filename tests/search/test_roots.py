@@ -62,6 +62,7 @@ def test_more_equations_than_unknowns(gap, count, key):
     assert len(mso.find_roots(F, square(np.inf), key, (np.float32(gap),))) == count
 
 
+@pytest.mark.slow
 def test_fewer_equations_give_a_continuum_unless_the_domain_supplies_one(key):
     circle = mso.find_roots(lambda x: x @ x - 1, square(2), key)
     assert len(circle) > 20 and not circle.isolated.any() and circle.residuals.max() < 1e-5

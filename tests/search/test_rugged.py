@@ -21,7 +21,7 @@ ROUGH = {
 }
 
 
-@pytest.mark.slow_for("thin set")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROUGH)
 def test_the_best_point_where_gradients_fail(name, key, x64):
     _, domain, least, atol = ROUGH[name]
@@ -75,6 +75,7 @@ def test_niching(number, data, x64):
     assert ratio == 1 and evals <= int(problem["max_evaluations"])
 
 
+@pytest.mark.slow
 def test_niching_compositions_peak_at_the_published_optima(data, x64):
     for name, size in [("CF1", 2), ("CF3", 3), ("CF4", 5)]:
         f = niching.composition(name, size, data / "niching" / "data")

@@ -40,6 +40,7 @@ def test_jit_and_vmap_over_arguments_and_bounds(key):
     assert (found.evals <= 50_000).all()
 
 
+@pytest.mark.slow
 def test_minima_that_derivatives_cannot_decide(key):
     shapes = [jnp.abs, lambda x: x**4, lambda x: x**3, lambda x: (x**2 - 0.25) ** 2 + 0.01 * x, lambda x: x**9 + 1]
     f = lambda x, k, shift: jnp.stack([shape(x - shift) for shape in shapes])[k]
@@ -48,6 +49,7 @@ def test_minima_that_derivatives_cannot_decide(key):
     np.testing.assert_allclose(found.points[:, 0], [0.125, 0.125, -1, -0.38, -1], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_games(key):
     A, B = tasks.random_games(12, (2, 2), seed=0)
     found = mso.find_equilibria(bimatrix_operator, (mso.Simplex(2), mso.Simplex(2)), key, (A, B), args_axes=0, size=4)
@@ -57,6 +59,7 @@ def test_games(key):
     assert (found.is_nash.sum(axis=1) == found.count).all()
 
 
+@pytest.mark.slow
 def test_own_starts_alone(key):
     starts = np.array([[-2.0, np.nan], [1.9, 0.3]])
     found = mso.find_roots(cubic, Box(-5, 5), key, (np.ones(2),), args_axes=0, size=2, starts=starts, explore=False)

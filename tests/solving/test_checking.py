@@ -102,6 +102,7 @@ def test_an_infeasible_lagrangian_never_converges(dtype):
     assert not mso.solve(F, (0.5, 0.0), domain=(mso.Box(0, 1), mso.Box(0, np.inf)), max_evals=3000).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [real_problems.mixed_units, real_problems.line_through_years], ids=lambda f: f.__name__
 )
@@ -130,6 +131,7 @@ def test_an_f_with_no_derivative(dtype):
     np.testing.assert_allclose(solved.value, [2, 1e3], rtol=1e-3 if dtype == "float32" else 1e-9)
 
 
+@pytest.mark.slow
 def test_a_soft_coordinate_among_thousands():
     """Too many variables for a Jacobian. The cheap test passes long before the last coordinate has moved."""
     stiffness, target = np.r_[np.linspace(1, 2, 1999), 1e-9], np.linspace(1, 3, 2000)

@@ -81,11 +81,13 @@ def test_gradients_reach_the_point_and_the_multipliers():
     assert jax.grad(outputs)(1.0) == pytest.approx(0.3 - 12.5, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_bound_that_contradicts_a_constraint():
     solved = mso.solve(lambda x: 1.0, 0.5, domain=Box(0, 1), constraints=Constraints(at_most=lambda x: 2 - x))
     assert (solved.status, solved.value, solved.violation) == (Status.INFEASIBLE, 1, 1)
 
 
+@pytest.mark.slow
 def test_a_shared_capacity_gives_the_variational_equilibrium():
     F = mso.game_operator([lambda x, y: x * (x + y - 10), lambda x, y: y * (x + y - 9)])
     solved = mso.solve(F, (0.0, 0.0), constraints=Constraints(at_most=lambda z: z[0] + z[1] - 3))
@@ -105,6 +107,7 @@ def test_the_operator_in_an_optax_loop():
     np.testing.assert_allclose([*x, multipliers.at_most], [0.75, 0.25, 1.25], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_lasso_in_raw_units_has_exact_zeros():
     random = np.random.default_rng(0)
     units = 10 ** random.uniform(-2, 2, 8)
@@ -115,6 +118,7 @@ def test_a_lasso_in_raw_units_has_exact_zeros():
     np.testing.assert_allclose(solved.value, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_entropy_keeps_tiny_probabilities():
     costs = np.array([0, 0.1, 1, 3])
     solved = mso.solve(lambda p: costs, np.full(4, 0.25), domain=mso.Simplex(4), penalty=mso.Entropy(0.1))

@@ -8,7 +8,7 @@ from mso_jax import problems
 from tests.helpers import rotation
 
 
-@pytest.mark.slow_for("Forsaken", "polar")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "methods"),
     [
@@ -35,6 +35,7 @@ def test_many_variables(key):
     assert (found.lipschitz, found.rho) == pytest.approx((1, -0.4), rel=0.02)
 
 
+@pytest.mark.slow
 def test_constraints_count(key):
     box, F = mso.Box([-1, -1], [1, 1]), problems.quadratic(-0.8).operator
     free, boxed = (mso.diagnose(F, [0, 0], box, key, domain=domain) for domain in (None, box))

@@ -28,6 +28,7 @@ def test_against_finite_differences(domain):
     np.testing.assert_allclose(jax.grad(loss)(THETA), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_closures_bounds_forward_mode_and_second_order():
     root = lambda c: mso.solve(lambda z: z**2 - c, 3.0, mso.extragradient(0.1), tol=1e-12).value
     assert jax.jacfwd(root)(4.0) == pytest.approx(0.25)

@@ -27,12 +27,14 @@ def test_python_ints_in_a_tuple():
     assert mso.solve(mso.saddle_operator(lambda x, y: (x - 2) * (y + 1)), (1, 1)).value == pytest.approx((2, -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_a_solution_converges_at_once(name):
     solved = mso.solve(rotation, [0, 0], build(name))
     assert (solved.converged, solved.evals, solved.residual) == (True, 1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, mso.extragradient(0.1)], ids=["default", "eg"])
 def test_a_start_with_no_root_spoils_nothing(method):
     solved = mso.solve_batch(square_less, jnp.full(3, 3.0), method, args=(jnp.array([1.0, -1, 4]),), args_axes=0)
@@ -59,7 +61,7 @@ def test_mdeg_on_a_constant_field_ends():
         np.testing.assert_allclose(solo.value, batch.value[lane], atol=1e-9)
 
 
-@pytest.mark.slow_for("1000000.0")
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e6])
 @pytest.mark.parametrize("tuned", [False, True])
 def test_default_tolerance_follows_the_scale_of_f(scale, tuned):
@@ -165,6 +167,7 @@ def test_many_small_leaves_act_as_one_vector():
     np.testing.assert_allclose(jnp.concatenate(parts.value), whole.value, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_solve_under_jit_and_vmap_with_a_closure():
     roots = jax.jit(jax.vmap(lambda c: mso.solve(lambda z: z**2 - c, 3.0).value))(jnp.array([1.0, 4, 16]))
     np.testing.assert_allclose(roots, [1, 2, 4], rtol=1e-5)

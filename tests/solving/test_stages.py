@@ -38,7 +38,7 @@ def test_real_problems_in_float32(build):
     assert problem.error(jax.tree.map(lambda x: np.asarray(x, float), solved.value)) < 1e-3
 
 
-@pytest.mark.slow_for("steep_pair", "mathiesen")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [real_problems.mathiesen, real_problems.steep_pair, small_transport], ids=lambda f: f.__name__
 )
@@ -56,6 +56,7 @@ def test_limit_cycles_are_left_and_maxima_avoided(name, key):
     assert np.abs(np.asarray(solved.value)[:, None] - problem.solutions).max(axis=2).min(axis=1).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_any_units_end_at_a_minimum(x64):
     random = np.random.default_rng(0)
     turn, units = np.linalg.qr(random.normal(size=(5, 5)))[0], 10 ** random.uniform(-3, 3, (200, 5))
@@ -100,6 +101,7 @@ def test_every_stage_runs_under_jit_and_vmap():
     np.testing.assert_allclose(solved.value, units, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_strict_settings_give_the_same_answers():
     problem = real_problems.line_through_years()
     F = lambda z: {"a": z["a"] - jnp.array([2.0, 3]), "b": 1e-3 * (z["b"] - 5)}
@@ -126,6 +128,7 @@ def test_small_linear_algebra(size, x64):
     np.testing.assert_array_equal(definite, np.linalg.eigvalsh(symmetric)[:, 0] > size**0.5 / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [mso.problems.quadratic(), mso.problems.forsaken()], ids=lambda p: p.name)
 def test_units_hardly_change_the_effort_on_a_cycle(problem, key, x64):
     starts, uneven = problem.box.sample(key, 100), 10 ** np.random.default_rng(0).uniform(-3, 3, (100, 2))
