@@ -111,7 +111,7 @@ def test_gan_example_trains(key):
     assert abs(radius(3e-3) - 2) < 0.5 < abs(radius(1e-9) - 2)
 
 
-@pytest.mark.slow_for("learning.md")
+@pytest.mark.slow_for("learning.md", "methods.md", "scaling.md", "applications.md")
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_documented_examples_run(page, tmp_path, monkeypatch):
     """A page's `python` blocks run in order, with their own assertions. Blocks marked `py` need files or hosts."""

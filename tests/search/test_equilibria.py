@@ -61,6 +61,7 @@ def test_a_market_whose_marginal_cost_is_unbounded_at_the_boundary(lower, key):
     assert len(found) == 27  # each firm is out, or at either root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constant", [1e3, 1e4])
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.optimised
