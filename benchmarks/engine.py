@@ -26,6 +26,7 @@ def tricks():
         cpu.Trick.FOLDING: draw(256, 1000),
         cpu.Trick.THREADS: small,
         cpu.Trick.WIDE_VECTORS: small,
+        cpu.Trick.FUSED_SUMS: large,
         cpu.Trick.QUICK_COMPILE: large[:1],
     }
 

@@ -331,6 +331,7 @@ def test_a_network_and_an_encoder_of_ones_own_are_saved(key, tmp_path):
 @pytest.mark.optimised  # as the other process is
 @pytest.mark.slow
 def test_a_run_killed_while_saving_loads_and_resumes(key, tmp_path):
+    jax.clear_caches()  # earlier tests leave unoptimised code, which rounds differently
     path, options = tmp_path / "run", {**NARROW, "steps": 999}
     script = f"""
 import jax, mso_jax as mso
